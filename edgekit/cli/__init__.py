@@ -1,0 +1,26 @@
+"""The command line. Each module of `commands` holds one command: a function of the module's own name."""
+
+import importlib
+import pkgutil
+
+import typer
+
+from edgekit.cli import commands
+from edgekit.cli.common import reporting_errors
+
+
+def create_app() -> typer.Typer:
+    app = typer.Typer(
+        help="Get a PyTorch model onto a small CPU. Exit status: 0 done, 1 a check failed, 2 bad input.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+    )
+    for found in pkgutil.iter_modules(commands.__path__):
+        module = importlib.import_module(f"{commands.__name__}.{found.name}")
+        app.command()(reporting_errors(getattr(module, found.name)))
+    return app
+
+
+def main() -> None:
+    create_app()(prog_name="edgekit")

@@ -1,0 +1,1 @@
+"""The jobs: each is a public function and the command of the same name."""

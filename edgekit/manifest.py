@@ -1,0 +1,44 @@
+"""What an exported file says about itself.
+
+The manifest is JSON, stored under the key `edgekit` in ONNX's `metadata_props` and TFLite's `metadata`.
+"""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+MANIFEST_KEY = "edgekit"
+
+Format = Literal["onnx", "tflite", "native"]
+
+
+class Port(BaseModel):
+    """One input or output."""
+
+    name: str
+    shape: tuple[int, ...]
+    """In PyTorch's layout. A dimension of −k is k times the batch size."""
+    dtype: str
+    """NumPy's name for the type that the file itself takes or gives."""
+    channels_last: bool = False
+    """The file holds axis 1 last: NHWC where PyTorch has NCHW."""
+    scale: float | None = None
+    """Set where integers stand for the model's floats: real = scale × (value − zero_point)."""
+    zero_point: int = 0
+    pixels: bool = False
+    """The input is raw 0..255 pixels, and the file normalizes them."""
+
+
+class Manifest(BaseModel):
+    version: Literal[1] = 1
+    format: Format
+    model: str
+    precision: Literal["float32", "int8"]
+    inputs: list[Port]
+    outputs: list[Port]
+    structure: Any = 0
+    """How the model nests its outputs: an index into `outputs`, or {"tuple" | "list": [...]}, or {"dict": {...}}."""
+    preprocessing: dict[str, Any] | None = None
+    """A dumped `edgekit.data.Preprocessing`."""
+    labels: list[str] | None = None
+    min_runtime: str = ""

@@ -1,0 +1,18 @@
+"""Progress bars on standard error, drawn only on a terminal."""
+
+from collections.abc import Iterable
+from typing import TypeVar
+
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import track as rich_track
+
+T = TypeVar("T")
+
+console = Console(stderr=True)
+
+
+def track(steps: Iterable[T], description: str, total: int | None = None) -> Iterable[T]:
+    if not console.is_terminal:
+        return steps
+    return rich_track(steps, escape(description), total=total, console=console, transient=True)

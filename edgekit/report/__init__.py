@@ -1,0 +1,1 @@
+"""What a job found: as data, as a table, and as a page."""
