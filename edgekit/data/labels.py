@@ -1,0 +1,126 @@
+"""Class names, and which output of the model each one stands for."""
+
+import functools
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from importlib import resources
+from pathlib import Path
+
+import numpy as np
+
+from edgekit.errors import InputError
+
+MAX_CLASSES = 1_000_000
+
+Classes = Sequence[str] | int | None
+"""What is known of the model's classes: their names in order, only their number, or nothing."""
+
+
+@dataclass(frozen=True)
+class Labels:
+    indices: np.ndarray
+    classes: list[str]
+    notes: list[str] = field(default_factory=list)
+
+
+@functools.cache
+def _imagenet() -> dict[str, str]:
+    lines = resources.files("edgekit.data").joinpath("imagenet.tsv").read_text("utf-8").splitlines()
+    return dict(line.split("\t") for line in lines if not line.startswith("#"))
+
+
+def imagenet_labels() -> list[str]:
+    """The names of ImageNet's 1,000 classes, in the order of a model's outputs."""
+    return list(_imagenet().values())
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text: save it as UTF-8") from error
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+
+
+def read_labels(source: str | Path | Sequence[str]) -> list[str]:
+    """Class names from a text file with one on each line. A list of names is returned as it is."""
+    if not isinstance(source, str | Path):
+        return list(source)
+    names = [line.strip() for line in read_text(Path(source)).rstrip().split("\n")]
+    if "" in names:
+        raise InputError(f"{source}: line {names.index('') + 1} is empty, which would shift the classes after it")
+    return names
+
+
+def known_names(classes: Classes) -> list[str] | None:
+    return None if classes is None or isinstance(classes, int) else list(classes)
+
+
+def class_count(classes: Classes) -> int | None:
+    return classes if classes is None or isinstance(classes, int) else len(classes)
+
+
+def check_indices(labels: np.ndarray, classes: Classes, source: str) -> np.ndarray:
+    """Class numbers as a flat int64 array."""
+    if labels.ndim == 2 and labels.shape[1] == 1:
+        labels = labels[:, 0]
+    if labels.ndim != 1 or labels.dtype.kind not in "biuf" or not np.array_equal(labels, labels.round()):
+        raise InputError(f"{source}: labels must be one whole number per sample, not {labels.dtype} {labels.shape}")
+    count = class_count(classes) or MAX_CLASSES
+    outside = labels[(labels < 0) | (labels >= count)]
+    if outside.size:
+        raise InputError(f"{source}: label {outside[0]} is outside the classes 0 to {count - 1}")
+    return labels.astype(np.int64)
+
+
+def label_by_name(labels: Sequence[str], classes: Classes, source: str, unused: Sequence[str] = ()) -> Labels:
+    """Number one name per sample. `unused` names classes without samples, which still hold their place."""
+    found = sorted({*labels, *unused})
+    indices, names, notes = _number(found, classes, source)
+    index_of = dict(zip(found, indices, strict=True))
+    return Labels(np.array([index_of[label] for label in labels], np.int64), names, notes)
+
+
+def _number(found: list[str], classes: Classes, source: str) -> tuple[list[int], list[str], list[str]]:
+    names, count = known_names(classes), class_count(classes)
+    matches = _match(found, names or [])
+    if names and all(len(match) == 1 for match in matches):
+        return [match[0] for match in matches], names, []
+    imagenet = {wordnet_id: index for index, wordnet_id in enumerate(_imagenet())}
+    if count in (None, len(imagenet)) and all(name in imagenet for name in found) and not any(matches):
+        return [imagenet[name] for name in found], names or imagenet_labels(), []
+    # Numbers are positions only where they cannot be the names of other positions.
+    if all(re.fullmatch(r"\d{1,6}(\.0+)?", name) for name in found) and not any(matches):
+        numbers = [int(float(name)) for name in found]
+        if count is None or max(numbers) < count:
+            notes = [] if numbers == sorted(numbers) else [f"{source}: labels are taken as class numbers, from 0"]
+            return numbers, names or [str(i) for i in range(count or max(numbers) + 1)], notes
+    if names:
+        name, match = next((name, match) for name, match in zip(found, matches, strict=True) if len(match) != 1)
+        problem = "the name of several" if match else "not one"
+        raise InputError(f"{source}: {name!r} is {problem} of the model's classes ({', '.join(names[:8])}, ...)")
+    if count not in (None, len(found)):
+        raise InputError(
+            f"{source} has {len(found)} classes and the model {count}, so their order is unknown: "
+            "name the model's classes with --labels"
+        )
+    notes = [f"{source}: the model does not name its classes, so they are taken in sorted order"] if count else []
+    return list(range(len(found))), found, notes
+
+
+def _match(found: list[str], names: list[str]) -> list[list[int]]:
+    """The positions in `names` of each name found: spelled exactly or, failing that, loosely."""
+    exact, loose = defaultdict(list), defaultdict(list)
+    for index, name in enumerate(names):
+        exact[name].append(index)
+        loose[_loosely(name)].append(index)
+    return [exact[name] or loose[_loosely(name)] for name in found]
+
+
+def _loosely(name: str) -> str:
+    # macOS stores accents decomposed, and folders often have underscores for spaces.
+    return unicodedata.normalize("NFKC", name).casefold().replace("_", " ").strip()

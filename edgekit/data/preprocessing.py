@@ -1,0 +1,70 @@
+"""How an image becomes a model's input."""
+
+from typing import Annotated, Literal, Self
+
+import numpy as np
+from PIL import Image
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, model_validator
+
+from edgekit.data.decode import COLOUR_MODES, fit_image, normalize_pixels
+from edgekit.errors import InputError
+
+Side = Annotated[int, Field(gt=0, le=12_000)]
+
+
+class Preprocessing(BaseModel):
+    """The defaults are the usual ImageNet evaluation transform."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    version: Literal[1] = 1
+    size: tuple[Side, Side] = (224, 224)
+    """Height and width."""
+    resize: Side | None = 256
+    """The short side before the centre crop. None stretches the whole image to `size`."""
+    interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"] = "bicubic"
+    mean: tuple[FiniteFloat, ...] = (0.485, 0.456, 0.406)
+    std: tuple[Annotated[FiniteFloat, Field(gt=0)], ...] = (0.229, 0.224, 0.225)
+    """`mean` and `std` apply to pixels / 255, one value per channel."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not self.mean or len(self.mean) != len(self.std):
+            raise ValueError("mean and std need one value per channel each")
+        if self.resize is not None and self.resize < min(self.size):
+            raise ValueError(f"resize {self.resize} is smaller than the crop {self.size}")
+        return self
+
+    @classmethod
+    def unit_range(cls, channels: int, height: int, width: int) -> Self:
+        """Pixels / 255 and nothing else."""
+        return cls(size=(height, width), resize=None, mean=(0.0,) * channels, std=(1.0,) * channels)
+
+    @property
+    def channels(self) -> int:
+        return len(self.mean)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return (self.channels, *self.size)
+
+    def fit(self, image: Image.Image) -> np.ndarray:
+        """One image's uint8 pixels, of `shape`."""
+        if self.channels not in COLOUR_MODES:
+            raise InputError(f"images have 1, 3 or 4 channels, not the {self.channels} wanted: give float arrays")
+        return fit_image(image, self.size, self.resize, self.interpolation, self.channels)
+
+    def normalize(self, pixels: np.ndarray) -> np.ndarray:
+        """uint8 NCHW to the model's float32."""
+        return normalize_pixels(pixels, self.mean, self.std)
+
+    def to_pixels(self, values: np.ndarray) -> np.ndarray:
+        """The inverse of `normalize`, to the nearest pixel value."""
+        mean, std = (np.array(v, np.float32)[:, None, None] for v in (self.mean, self.std))
+        return np.rint((values * std + mean) * 255).clip(0, 255).astype(np.uint8)
+
+    def __str__(self) -> str:
+        size = "{}×{}".format(*self.size)
+        fit = f"stretched to {size}" if self.resize is None else f"short side {self.resize}, centre crop {size}"
+        mean, std = (", ".join(f"{v:.4g}" for v in values) for values in (self.mean, self.std))
+        return f"{fit}, pixels / 255, mean ({mean}), std ({std})"

@@ -1,0 +1,92 @@
+"""One way in for every form of DATA."""
+
+import os
+import re
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from edgekit.data.arrays import Inputs, is_array, open_arrays
+from edgekit.data.dataset import Data, IndexedData
+from edgekit.data.disk import DiskArray, read_idx, read_npy, read_npz
+from edgekit.data.images import image_data, is_image, open_folder
+from edgekit.data.labels import Classes, known_names
+from edgekit.data.preprocessing import Preprocessing
+from edgekit.data.stream import StreamData
+from edgekit.data.table import open_table
+from edgekit.errors import InputError
+
+Split = Literal["train", "test"]
+
+_IDX = re.compile(r"(idx\d?(-\w+)?|ubyte)(\.gz)?$", re.IGNORECASE)
+_IDX_IMAGES = re.compile(r"images([-.])idx\d")
+
+
+def open_data(
+    source: Any,
+    preprocessing: Preprocessing | None = None,
+    classes: Classes = None,
+    inputs: Inputs = None,
+    split: Split = "train",
+) -> Data:
+    """Open a path, an array or tensor, a tuple or dict of them, or an iterable of such batches.
+
+    `classes` and `inputs` describe the model, by names or by a count. They decide what labels mean, and whether a
+    batch's last array is an input or its labels. `split` chooses where a source holds both halves: a folder of IDX
+    files, or an .npz with `x_train` and `x_test`. All but iterables come back as `IndexedData`.
+    """
+
+    def from_arrays(arrays: Any, name: str) -> IndexedData:
+        return open_arrays(arrays, name, preprocessing, classes, inputs)
+
+    if isinstance(source, Data):
+        return source
+    if is_array(source) or isinstance(source, tuple | Mapping):
+        return from_arrays(source, "the data")
+    if not isinstance(source, str | os.PathLike):
+        if not isinstance(source, Iterable):
+            raise InputError(f"data must be a path, an array or an iterable of batches, not {type(source).__name__}")
+        stream = StreamData(source, from_arrays)
+        stream.classes = known_names(classes)
+        return stream
+    path = Path(source).expanduser()
+    try:
+        if not path.exists():
+            raise InputError(f"there is no file or folder {path}")
+        if path.is_dir():
+            idx_images = _idx_images_in(path, split)
+            if idx_images is None:
+                return open_folder(path, preprocessing, classes)
+            path = idx_images
+        if path.suffix.lower() in (".csv", ".tsv"):
+            return open_table(path, preprocessing, classes)
+        if is_image(path.name):
+            return image_data(path, [path], None, preprocessing)
+        return from_arrays(_read_arrays(path, split), str(path))
+    except InputError:
+        raise
+    except (OSError, ValueError, EOFError, struct.error, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"cannot read {path}: {error}") from error
+
+
+def _idx_images_in(folder: Path, split: Split) -> Path | None:
+    found = sorted(path for path in folder.glob("[!.]*") if _IDX_IMAGES.search(path.name) and path.is_file())
+    wanted = [path for path in found if ("train" in path.name) == (split == "train")] or found
+    if len({path.name.removesuffix(".gz") for path in wanted}) > 1:
+        raise InputError(f"{folder} holds several IDX data sets: name one file, such as {wanted[0]}")
+    return wanted[0] if wanted else None
+
+
+def _read_arrays(path: Path, split: Split) -> DiskArray | dict[str, DiskArray]:
+    if path.suffix.lower() == ".npy":
+        return read_npy(path)
+    if path.suffix.lower() == ".npz":
+        arrays = read_npz(path)
+        return {key.removesuffix(f"_{split}"): arrays[key] for key in arrays if key.endswith(f"_{split}")} or arrays
+    if not _IDX.search(path.name):
+        raise InputError(f"{path} is none of the forms of data: a folder of images, .csv, .npy, .npz or IDX")
+    labels = path.with_name(_IDX_IMAGES.sub(r"labels\1idx1", path.name))
+    return {"x": read_idx(path), "y": read_idx(labels)} if labels != path and labels.exists() else read_idx(path)
