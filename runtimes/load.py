@@ -1,0 +1,30 @@
+"""`edgekit.load`: run any exported file in this process."""
+
+import os
+from pathlib import Path
+
+from edgekit.errors import InputError
+from edgekit.runtimes import ports
+from edgekit.runtimes.formats import read_manifest
+from edgekit.runtimes.harness.engine import engine_class
+from edgekit.runtimes.model import LoadedModel
+
+__all__ = ["LoadedModel", "check_threads", "load", "read_manifest"]
+
+MAX_THREADS = 256
+
+
+def check_threads(threads: int) -> None:
+    if not isinstance(threads, int) or not 1 <= threads <= MAX_THREADS:
+        raise InputError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}")
+
+
+def load(path: str | os.PathLike[str], threads: int = 1) -> LoadedModel:
+    """Load an ONNX, TFLite or native file, edgekit's or another tool's. A native file is code: load only your own."""
+    check_threads(threads)
+    manifest = read_manifest(path)
+    try:
+        engine = engine_class(manifest.format)(os.fspath(path), threads, ports.interface(manifest))
+    except Exception as error:  # each runtime has its own types
+        raise InputError(f"cannot load {path}: {error}") from error
+    return LoadedModel(Path(path).name, manifest, engine)
