@@ -1,0 +1,39 @@
+"""MobileNeXt's block (Zhou et al., 2020)."""
+
+import math
+
+from torch import Tensor, nn
+
+from edgekit.blocks.basic import ConvNorm, depthwise, round_channels
+
+
+class SandGlass(nn.Module):
+    """Depthwise, linear reduction, expansion, linear depthwise: the shortcut joins the wide ends.
+
+    MobileNeXt drops one or both depthwise convolutions in some of the blocks that change the width.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        stride: int = 1,
+        reduction: int = 6,
+        first_depthwise: bool = True,
+        last_depthwise: bool = True,
+    ) -> None:
+        super().__init__()
+        if stride != 1 and not last_depthwise:
+            raise ValueError("SandGlass needs its last depthwise convolution to carry the stride")
+        hidden = in_channels // reduction
+        if hidden < out_channels / 6:
+            hidden = round_channels(math.ceil(out_channels / 6), 16)
+        self.first = depthwise(in_channels, act=nn.ReLU6) if first_depthwise else nn.Identity()
+        self.reduce = ConvNorm(in_channels, hidden)
+        self.expand = ConvNorm(hidden, out_channels, act=nn.ReLU6)
+        self.last = depthwise(out_channels, stride=stride) if last_depthwise else nn.Identity()
+        self.residual = stride == 1 and in_channels == out_channels
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.last(self.expand(self.reduce(self.first(x))))
+        return x + y if self.residual else y

@@ -1,0 +1,62 @@
+"""The units of ShuffleNet V1 (Zhang et al., 2018) and V2 (Ma et al., 2018)."""
+
+import torch
+from torch import Tensor, nn
+
+from edgekit.blocks.basic import ConvNorm, depthwise
+
+
+def channel_shuffle(x: Tensor, groups: int) -> Tensor:
+    """Deal the channels out, so that each group of the next layer sees every group of the last."""
+    batch, channels, height, width = x.shape
+    grouped = x.view(batch, groups, channels // groups, height, width)
+    return grouped.transpose(1, 2).reshape(batch, channels, height, width)
+
+
+class ShuffleUnitV1(nn.Module):
+    """A bottleneck of grouped 1×1 convolutions. With stride 2 it is concatenated with the pooled input."""
+
+    def __init__(
+        self, in_channels: int, out_channels: int, stride: int = 1, groups: int = 3, group_first: bool = True
+    ) -> None:
+        super().__init__()
+        if in_channels != out_channels if stride == 1 else in_channels >= out_channels:
+            raise ValueError("a ShuffleNet V1 unit keeps its width at stride 1, and must widen at stride 2")
+        hidden = out_channels // 4
+        self.groups = groups
+        self.reduce = ConvNorm(in_channels, hidden, groups=groups if group_first else 1, act=nn.ReLU)
+        self.depthwise = depthwise(hidden, stride=stride)
+        self.expand = ConvNorm(hidden, out_channels - in_channels if stride > 1 else out_channels, groups=groups)
+        self.pool = nn.AvgPool2d(3, stride, padding=1) if stride > 1 else None
+        self.act = nn.ReLU()
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.expand(self.depthwise(channel_shuffle(self.reduce(x), self.groups)))
+        if self.pool is None:
+            return self.act(x + y)
+        return torch.cat([self.pool(x), self.act(y)], dim=1)
+
+
+class ShuffleUnitV2(nn.Module):
+    """Transforms half the channels and shuffles them with the rest. With stride 2, both branches see all of them."""
+
+    def __init__(self, in_channels: int, out_channels: int, stride: int = 1) -> None:
+        super().__init__()
+        if out_channels % 2 or (stride == 1 and in_channels != out_channels):
+            raise ValueError("a ShuffleNet V2 unit needs an even width, and keeps it at stride 1")
+        half = out_channels // 2
+        self.side = None
+        if stride > 1:
+            self.side = nn.Sequential(depthwise(in_channels, stride=stride), ConvNorm(in_channels, half, act=nn.ReLU))
+        self.main = nn.Sequential(
+            ConvNorm(in_channels if stride > 1 else half, half, act=nn.ReLU),
+            depthwise(half, stride=stride),
+            ConvNorm(half, half, act=nn.ReLU),
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.side is None:
+            side, x = x.chunk(2, dim=1)
+        else:
+            side = self.side(x)
+        return channel_shuffle(torch.cat([side, self.main(x)], dim=1), 2)

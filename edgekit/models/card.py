@@ -1,0 +1,45 @@
+"""What a module remembers about itself. The card is an attribute, so copies of the module keep it."""
+
+from pydantic import BaseModel, ConfigDict
+from torch import nn
+
+from edgekit.data import Preprocessing
+
+
+class Origin(BaseModel):
+    """How to build the architecture again."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    model: str
+    """A zoo name, `timm:NAME`, `torchvision:NAME` or `file.py:factory`."""
+    width: float = 1.0
+    num_classes: int = 1000
+    in_channels: int = 3
+    """The three numbers apply to zoo names only."""
+
+
+class Card(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    name: str
+    origin: Origin | None = None
+    preprocessing: Preprocessing | None = None
+    labels: list[str] | None = None
+    untrained_digest: str | None = None
+    """A digest of the last layer while it was random. Once they differ, the model was trained or given weights."""
+
+
+def card_of(module: nn.Module) -> Card:
+    return getattr(module, "edgekit_card", None) or Card(name=type(module).__name__)
+
+
+def update_card(module: nn.Module, **changes: object) -> None:
+    vars(module)["edgekit_card"] = Card.model_validate(dict(card_of(module)) | changes)
+
+
+def for_channels(preprocessing: Preprocessing, channels: int) -> Preprocessing:
+    if channels == len(preprocessing.mean):
+        return preprocessing
+    mean, std = (round(sum(values) / len(values), 3) for values in (preprocessing.mean, preprocessing.std))
+    return preprocessing.model_copy(update={"mean": (mean,) * channels, "std": (std,) * channels})

@@ -1,0 +1,109 @@
+"""Models from timm, torchvision and the user's own files."""
+
+import importlib.util
+import sys
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from edgekit.data import Preprocessing, imagenet_labels
+from edgekit.errors import InputError, require
+from edgekit.models.card import Origin, for_channels, update_card
+from edgekit.models.download import WeightsUnavailable, fetch, read_weights
+from edgekit.models.untrained import batch_norms, mark_untrained
+
+
+def from_timm(name: str, pretrained: bool) -> nn.Module:
+    timm = require("timm", "zoo")
+    if not timm.is_model(name):
+        raise InputError(f"timm has no model {name!r}")
+    try:
+        config = timm.models.get_pretrained_cfg(name, allow_unregistered=True)
+    except RuntimeError as error:  # an unknown tag
+        raise InputError(f"timm:{name}: {error}") from error
+    if pretrained:
+        if config is None or not (config.hf_hub_id or config.url):
+            raise WeightsUnavailable(f"timm has no weights for {name}")
+        # timm adapts some files as it loads them, so it gets the tensors rather than the model.
+        overlay = {"state_dict": dict(read_weights(fetch(config.hf_hub_id or config.url))), "custom_load": False}
+        module = timm.create_model(name, pretrained=True, pretrained_cfg_overlay=overlay)
+        for attribute in ("pretrained_cfg", "default_cfg"):
+            getattr(module, attribute).pop("state_dict", None)
+    else:
+        module = timm.create_model(name)
+        mark_untrained(module)
+    update_card(module, **describe_timm(module) | {"name": f"timm:{name}", "origin": Origin(model=f"timm:{name}")})
+    return module
+
+
+def describe_timm(module: nn.Module) -> dict[str, Any]:
+    """The card's fields for a module that timm made."""
+    config: Any = module.pretrained_cfg
+    _, height, width = config["input_size"]
+    preprocessing = Preprocessing(
+        size=(height, width),
+        resize=int(min(height, width) / config.get("crop_pct", 0.875)),
+        interpolation=config["interpolation"],
+        mean=config["mean"],
+        std=config["std"],
+    )
+    stem = next((layer for layer in module.modules() if isinstance(layer, nn.Conv2d)), None)
+    return {
+        "name": f"timm:{config['architecture']}",
+        "preprocessing": for_channels(preprocessing, stem.in_channels) if stem else preprocessing,
+        "labels": imagenet_labels() if getattr(module, "num_classes", None) == 1000 else None,
+    }
+
+
+def from_torchvision(name: str, pretrained: bool) -> nn.Module:
+    models = require("torchvision", "zoo").models
+    if name not in models.list_models():
+        raise InputError(f"torchvision has no model {name!r}")
+    weights = getattr(models.get_model_weights(name), "DEFAULT", None)
+    classifier = name in models.list_models(models)
+    if pretrained:
+        if weights is None:
+            raise WeightsUnavailable(f"torchvision has no weights for {name}")
+        read_weights(fetch(weights.url))  # refuses a file that holds more than tensors, before torchvision opens it
+        module = models.get_model(name, weights=weights)
+    else:
+        module = models.get_model(name) if classifier else models.get_model(name, weights_backbone=None)
+        mark_untrained(module)
+    update_card(module, name=f"torchvision:{name}", origin=Origin(model=f"torchvision:{name}"))
+    if weights is not None and classifier:
+        steps = weights.transforms()
+        preprocessing = Preprocessing(
+            size=(steps.crop_size[0], steps.crop_size[-1]),
+            resize=steps.resize_size[0],
+            interpolation=steps.interpolation.value,
+            mean=steps.mean,
+            std=steps.std,
+        )
+        update_card(module, preprocessing=preprocessing, labels=weights.meta["categories"])
+    return module
+
+
+def from_file(path: Path, factory_name: str) -> nn.Module:
+    """Run a Python file and call its factory without arguments."""
+    spec = importlib.util.spec_from_file_location(f"edgekit_user_{path.stem}", path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise InputError(f"no Python file at {path}")
+    script = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    folder = str(path.resolve().parent)
+    sys.path.insert(0, folder)  # as `python file.py` would, so that it can import its neighbours
+    try:
+        spec.loader.exec_module(script)
+        module = getattr(script, factory_name)()
+        # Without batch norms, only a second call can tell whether the factory loads weights or draws them.
+        twin = getattr(script, factory_name)() if isinstance(module, nn.Module) and not batch_norms(module) else module
+    except Exception as error:
+        raise InputError(f"{path}:{factory_name} failed: {type(error).__name__}: {error}") from error
+    finally:
+        sys.path.remove(folder)
+    if not isinstance(module, nn.Module):
+        raise InputError(f"{path}:{factory_name} returned {type(module).__name__}, not a torch module")
+    update_card(module, name=f"{path.name}:{factory_name}", origin=Origin(model=f"{path.resolve()}:{factory_name}"))
+    if not all(a.equal(b) for a, b in zip(module.parameters(), twin.parameters(), strict=True)):
+        mark_untrained(module)
+    return module

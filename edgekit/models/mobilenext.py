@@ -1,0 +1,30 @@
+"""MobileNeXt, as its authors' code builds it."""
+
+from torch import nn
+
+from edgekit.blocks import ConvNorm, SandGlass, round_channels
+from edgekit.models.classifier import Classifier
+
+# reduction, channels, repeats, stride, and whether the stage's first block keeps its first and its last depthwise
+TABLE = (
+    (2, 96, 1, 2, True, True),
+    (6, 144, 1, 1, True, True),
+    (6, 192, 3, 2, False, True),
+    (6, 288, 3, 2, False, True),
+    (6, 384, 4, 1, False, False),
+    (6, 576, 4, 2, False, True),
+    (6, 960, 3, 1, False, False),
+    (6, 1280, 1, 1, True, True),
+)
+
+
+def mobilenext(width: float, num_classes: int, in_channels: int) -> Classifier:
+    before = round_channels(32 * width)
+    stem = ConvNorm(in_channels, before, 3, 2, act=nn.ReLU6)
+    blocks = []
+    for reduction, channels, repeats, stride, first, last in TABLE:
+        after = round_channels(channels * width)
+        blocks.append(SandGlass(before, after, stride, reduction, first, last))
+        blocks += [SandGlass(after, after, reduction=reduction) for _ in range(repeats - 1)]
+        before = after
+    return Classifier(stem, blocks, None, before, num_classes)
