@@ -1,5 +1,6 @@
 """Building blocks of small networks. All are plain torch modules that `torch.export` traces with an open batch."""
 
+from edgekit.blocks.adder import AdderConv2d
 from edgekit.blocks.basic import ConvNorm, SqueezeExcite, round_channels
 from edgekit.blocks.ghost import GhostBottleneck, GhostModule
 from edgekit.blocks.mobile import DepthwiseSeparable, InvertedResidual
@@ -8,6 +9,7 @@ from edgekit.blocks.shuffle import ShuffleUnitV1, ShuffleUnitV2, channel_shuffle
 from edgekit.blocks.xception import SeparableConv, XceptionBlock
 
 __all__ = [
+    "AdderConv2d",
     "ConvNorm",
     "DepthwiseSeparable",
     "GhostBottleneck",

@@ -4,6 +4,7 @@ from pydantic import BaseModel, ConfigDict
 from torch import nn
 
 from edgekit.data import Preprocessing
+from edgekit.models.edits import Edit
 
 
 class Origin(BaseModel):
@@ -14,8 +15,8 @@ class Origin(BaseModel):
     model: str
     """A zoo name, `timm:NAME`, `torchvision:NAME` or `file.py:factory`."""
     width: float = 1.0
-    num_classes: int = 1000
-    in_channels: int = 3
+    num_classes: int | None = None
+    in_channels: int | None = None
     """The three numbers apply to zoo names only."""
 
 
@@ -24,6 +25,9 @@ class Card(BaseModel):
 
     name: str
     origin: Origin | None = None
+    """None for a module that edgekit did not build."""
+    edits: tuple[Edit, ...] = ()
+    """What was done to the origin's structure, in order."""
     preprocessing: Preprocessing | None = None
     labels: list[str] | None = None
     untrained_digest: str | None = None
@@ -36,6 +40,12 @@ def card_of(module: nn.Module) -> Card:
 
 def update_card(module: nn.Module, **changes: object) -> None:
     vars(module)["edgekit_card"] = Card.model_validate(dict(card_of(module)) | changes)
+
+
+def apply_edit(module: nn.Module, edit: Edit) -> None:
+    """Change `module`'s structure in place, so that a checkpoint can repeat it."""
+    edit.apply(module)
+    update_card(module, edits=(*card_of(module).edits, edit))
 
 
 def for_channels(preprocessing: Preprocessing, channels: int) -> Preprocessing:

@@ -7,6 +7,7 @@ from http.client import HTTPException
 from pathlib import Path
 
 import huggingface_hub
+import huggingface_hub.constants
 import safetensors.torch
 import torch
 from torch import Tensor

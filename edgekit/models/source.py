@@ -1,6 +1,7 @@
 """Turning a MODEL argument into a torch module with its preprocessing and labels."""
 
 import copy
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,7 +11,8 @@ from torch import Tensor, nn
 from edgekit.data import Preprocessing
 from edgekit.errors import InputError
 from edgekit.models import foreign, zoo
-from edgekit.models.card import Origin, card_of, update_card
+from edgekit.models.card import Card, Origin, apply_edit, card_of, update_card
+from edgekit.models.checkpoint import checkpoint_path, read_checkpoint
 from edgekit.models.download import WeightsUnavailable, read_weights
 from edgekit.models.untrained import is_untrained
 
@@ -27,27 +29,68 @@ class Source:
     """What the user must be told, such as why the weights are random."""
 
 
-def resolve(model: str | Path | nn.Module, weights: Path | None = None) -> Source:
+def resolve(model: str | Path | nn.Module | Origin, weights: str | Path | None = None) -> Source:
     """Take a zoo name, `timm:NAME`, `torchvision:NAME`, `file.py:factory`, a checkpoint or a module.
 
+    `weights` is safetensors, a saved state dict, or a checkpoint, whose edits are then made too.
     Where published weights cannot be had, the model gets seeded random ones, and the result says so.
     """
     notes = []
     if isinstance(model, nn.Module):
-        module = copy.deepcopy(model)
+        module = _copy(model)
+    elif isinstance(model, str | Path) and _names_a_checkpoint(str(model)):
+        module = load_checkpoint(model)
     else:
-        origin = Origin(model=str(model))
+        origin = model if isinstance(model, Origin) else Origin(model=str(model))
         try:
             module = build(origin, pretrained=weights is None)
         except WeightsUnavailable as error:
             module = build(origin, pretrained=False)
-            notes.append(f"{model} has random weights: {error}. Give it a file with --weights, or train it.")
-    if hasattr(module, "pretrained_cfg") and card_of(module).preprocessing is None:
+            notes.append(f"{origin.model} has random weights: {error}")
+    if hasattr(module, "pretrained_cfg") and not hasattr(module, "edgekit_card"):
         update_card(module, **foreign.describe_timm(module))
     if weights is not None:
-        _load_weights(module, Path(weights))
+        _load_weights(module, checkpoint_path(weights) if Path(weights).is_dir() else Path(weights))
     card = card_of(module)
     return Source(module.eval(), card.name, card.preprocessing, card.labels, is_untrained(module), notes)
+
+
+def load_checkpoint(path: str | Path) -> nn.Module:
+    """Build a checkpoint's model, repeat its edits and load its weights."""
+    path = checkpoint_path(path)
+    if not path.is_file():
+        raise InputError(f"there is no checkpoint {path}")
+    found = read_checkpoint(path)
+    if found is None or found[0].origin is None:
+        raise InputError(f"{path} does not say how to build its model: give the model, and this file as --weights")
+    module = build(found[0].origin, pretrained=False)
+    _restore(module, *found, path)
+    return module.eval()
+
+
+def _names_a_checkpoint(model: str) -> bool:
+    # A folder that happens to bear a zoo name, such as an export's, does not hide the zoo model.
+    return model.endswith(".safetensors") or (model not in zoo.ZOO and os.path.isdir(model))
+
+
+def _copy(module: nn.Module) -> nn.Module:
+    # torch's hook-based pruning and weight norm leave computed tensors on a layer, which deepcopy refuses.
+    attributes = (value for layer in module.modules() for value in vars(layer).values())
+    computed = {id(t): t.detach().clone() for t in attributes if isinstance(t, Tensor) and not t.is_leaf}
+    try:
+        return copy.deepcopy(module, computed).cpu()
+    except (TypeError, RuntimeError) as error:
+        raise InputError(f"{type(module).__name__} cannot be copied, and edgekit works on a copy: {error}") from error
+
+
+def _restore(module: nn.Module, card: Card, state: dict[str, Tensor], path: Path) -> None:
+    made = card_of(module).edits
+    if card.edits[: len(made)] != made:
+        raise InputError(f"{card_of(module).name} was changed in ways that {path} does not record")
+    for edit in card.edits[len(made) :]:
+        apply_edit(module, edit)
+    _load_state(module, state, path)
+    update_card(module, **dict(card) | {"origin": card_of(module).origin or card.origin})
 
 
 def build(origin: Origin, pretrained: bool) -> nn.Module:
@@ -69,6 +112,9 @@ def build(origin: Origin, pretrained: bool) -> nn.Module:
 
 
 def _load_weights(module: nn.Module, path: Path) -> None:
+    if path.suffix == ".safetensors" and (checkpoint := read_checkpoint(path)):
+        _restore(module, *checkpoint, path)
+        return
     state = read_weights(path)
     if all(key.startswith("module.") for key in state) and not hasattr(module, "module"):  # saved from DataParallel
         state = {key.removeprefix("module."): value for key, value in state.items()}
@@ -76,10 +122,10 @@ def _load_weights(module: nn.Module, path: Path) -> None:
     naming = zoo.ZOO[origin.model].naming if origin and origin.model in zoo.ZOO else None
     if naming and next(iter(module.state_dict())) not in state:  # the published file, fetched by hand
         state = naming.translate(module, state)
-    load_state(module, state, path)
+    _load_state(module, state, path)
 
 
-def load_state(module: nn.Module, state: dict[str, Tensor], path: Path) -> None:
+def _load_state(module: nn.Module, state: dict[str, Tensor], path: Path) -> None:
     try:
         module.load_state_dict(state)
     except RuntimeError as error:

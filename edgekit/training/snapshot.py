@@ -1,0 +1,78 @@
+"""The state of a run in progress, so that it can go on after a kill."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+from pydantic import BaseModel, ValidationError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from edgekit.errors import InputError
+from edgekit.models.checkpoint import read_header_text, write_tensors
+
+
+class Record(BaseModel):
+    step: int
+    loss: float | None
+    """The mean since the last record."""
+    score: float | None
+
+
+class History(BaseModel):
+    steps: int = 0
+    records: list[Record] = []
+    best: Record | None = None
+    """The record whose weights were kept, where there was a score to choose by."""
+    resumed_at: int | None = None
+
+
+class _Header(BaseModel):
+    version: Literal[1] = 1
+    run: str
+    history: History
+
+
+def run_digest(objective: nn.Module, *settings: str) -> str:
+    """Equal for two runs that start from the same weights with the same settings."""
+    digest = hashlib.sha256("\n".join(settings).encode())
+    for tensor in objective.state_dict().values():
+        digest.update(tensor.cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes())
+    return digest.hexdigest()
+
+
+@dataclass
+class Snapshot:
+    path: Path
+    run: str
+    objective: nn.Module
+    optimizer: torch.optim.Optimizer
+
+    def save(self, history: History, best: dict[str, Tensor]) -> None:
+        parts = {"now": self.objective.state_dict(), "best": best}
+        parts |= {str(index): state for index, state in self.optimizer.state_dict()["state"].items()}
+        tensors = {f"{part}/{name}": tensor for part, state in parts.items() for name, tensor in state.items()}
+        write_tensors(self.path, tensors, _Header(run=self.run, history=history))
+
+    def restore(self) -> tuple[History, dict[str, Tensor]]:
+        """Load the objective and the optimizer, and return the history and the best weights so far."""
+        try:
+            header = _Header.model_validate_json(read_header_text(self.path) or "")
+        except ValidationError as error:
+            raise InputError(f"cannot resume from {self.path}: delete it to start again") from error
+        if header.run != self.run:
+            raise InputError(
+                f"{self.path} belongs to an unfinished run with another model, other data or other options: "
+                "repeat that command to finish it, or delete the file to start again"
+            )
+        parts: dict[str, dict[str, Tensor]] = {}
+        for key, tensor in load_file(self.path).items():
+            part, _, name = key.partition("/")
+            parts.setdefault(part, {})[name] = tensor.clone()  # off the mapped file, which the next save replaces
+        self.objective.load_state_dict(parts.pop("now"))
+        best = parts.pop("best", {})
+        moments = {int(index): state for index, state in parts.items()}
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
+        return header.history.model_copy(update={"resumed_at": header.history.steps}), best
