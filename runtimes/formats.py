@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from edgekit.errors import InputError
 from edgekit.manifest import MANIFEST_KEY, Format, Manifest, Port
+from edgekit.runtimes.findings import Cpu
 
 NATIVE_MARKER = b"EDGEKIT-MANIFEST:"
 ANY_SIZE = 0
@@ -55,10 +56,16 @@ def read_manifest(path: str | os.PathLike[str]) -> Manifest:
         raise InputError(f"{path} is a truncated or damaged {_FORMAT_NAMES[file_format]} file ({error})") from error
 
 
-def native_architecture(path: Path) -> str:
+def check_architecture(path: Path, cpu: Cpu, place: str) -> None:
+    """The system's loader would call a library for another architecture a missing file."""
     with path.open("rb") as file:
         (machine,) = struct.unpack_from("<H", file.read(20), 18)
-    return _ELF_MACHINES.get(machine, f"ELF machine {machine}")
+    built_for = _ELF_MACHINES.get(machine, f"ELF machine {machine}")
+    if built_for != cpu.architecture:
+        raise InputError(
+            f"{path} is {built_for} code, but {place} is {cpu.architecture}: "
+            f"run it with another --target, or export it with --cpu {cpu.native_cpu}"
+        )
 
 
 def _read_native(path: Path) -> Manifest:

@@ -111,3 +111,21 @@ def interface(manifest: Manifest) -> dict[str, Any]:
         "inputs": [[single_shape(port), port.dtype] for port in manifest.inputs],
         "outputs": [[single_shape(port), port.dtype] for port in manifest.outputs],
     }
+
+
+def sample_inputs(manifest: Manifest, file_shapes: list[list[int | None]]) -> list[np.ndarray]:
+    """Seeded inputs to time a file on, as the file takes them."""
+    random = np.random.default_rng(0)
+    arrays = []
+    for port, file_shape in zip(manifest.inputs, file_shapes, strict=True):
+        shape = [size or default for size, default in zip(file_shape, single_shape(port), strict=True)]
+        if ANY_SIZE in shape:
+            raise InputError(f"cannot time {manifest.model}: `{port.name}` has open sizes besides the batch")
+        if np.dtype(port.dtype).kind == "f":
+            values = random.standard_normal(shape)
+        elif port.pixels or port.scale is not None:
+            values = random.integers(0, 128, shape)
+        else:
+            values = np.ones(shape)  # a valid index, and a mask that hides nothing
+        arrays.append(np.asarray(values, port.dtype))
+    return arrays

@@ -2,10 +2,12 @@
 
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
+from rich.console import RenderableType
 
 from edgekit.report.accuracy import Accuracy
 from edgekit.report.result import Result
+from edgekit.runtimes.findings import Cpu, Profile
 
 
 class LayerError(BaseModel):
@@ -26,12 +28,20 @@ class FileReport(BaseModel):
     min_runtime: str = ""
     accuracy: Accuracy | None = None
     layers: list[LayerError] = []
+    profile: Profile | None = None
 
 
 class Report(Result):
     version: Literal[1] = 1
     model: str = ""
     target: str = "local"
+    cpu: Cpu | None = None
+    """The target's, from `Target.cpu()`."""
     reference: FileReport | None = None
     """The float PyTorch model."""
-    files: list[FileReport] = []
+    files: list[FileReport] = Field(default_factory=list)
+
+    def __rich__(self) -> RenderableType:
+        from edgekit.report.terminal import render
+
+        return render(self)

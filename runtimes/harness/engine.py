@@ -43,8 +43,8 @@ class Engine(abc.ABC):
         return []
 
     @abc.abstractmethod
-    def time_layers(self, inputs: Sequence[np.ndarray], runs: int) -> list[dict[str, Any]]:
-        """The name, operator and median ms of each step, in the order they run."""
+    def time_layers(self, inputs: Sequence[np.ndarray], runs: int) -> list[dict[str, Any]] | str:
+        """The name, operator and median ms of each step, in the order they run. Or else why there are none."""
 
 
 def engine_class(file_format: str) -> type[Engine]:

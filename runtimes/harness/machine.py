@@ -39,6 +39,9 @@ def describe() -> dict[str, Any]:
         "board": _read("/proc/device-tree/model"),
         "cores": len(cores),
         "governor": _read(f"{_CPU}/cpu{cores[0]}/cpufreq/scaling_governor"),
+        "celsius": sensors()["celsius"],
+        # qemu-user passes itself off as its guest under /proc/self, but not here.
+        "emulated": os.path.basename(os.path.realpath("/proc/thread-self/exe")).startswith("qemu-"),
     }
 
 

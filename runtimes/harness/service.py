@@ -23,13 +23,12 @@ class Service:
     def describe(self) -> dict[str, Any]:
         return machine.describe()
 
-    def python(self) -> str:
-        return f"Python {platform.python_version()}"
-
     def runtime(self, file_format: str) -> str:
         return _engine_class(file_format).import_runtime()
 
-    def store(self, content: bytes) -> str:
+    def store(self, content: bytes, replaces: str) -> str:
+        if replaces:
+            os.remove(replaces)
         descriptor, path = tempfile.mkstemp()
         with open(descriptor, "wb") as file:
             file.write(content)

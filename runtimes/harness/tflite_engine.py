@@ -83,8 +83,8 @@ class TFLiteEngine(Engine):
             if node["op_name"] not in _BOOKKEEPING
         ]
 
-    def time_layers(self, inputs: Sequence[np.ndarray], runs: int) -> list[dict[str, Any]]:
-        raise Refusal(f"{self.runtime} has no per-layer profiler")
+    def time_layers(self, inputs: Sequence[np.ndarray], runs: int) -> list[dict[str, Any]] | str:
+        return f"{self.runtime} has no per-layer profiler"
 
 
 ENGINE = TFLiteEngine

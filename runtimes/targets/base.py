@@ -2,13 +2,63 @@
 
 import abc
 import contextlib
+import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from edgekit.manifest import Manifest
+import numpy as np
+
+from edgekit.manifest import Format, Manifest
+from edgekit.runtimes import ports
+from edgekit.runtimes.findings import Cpu
 from edgekit.runtimes.load import LoadedModel, check_threads, read_manifest
-from edgekit.runtimes.model import Runnable
+from edgekit.runtimes.summary import Rounds
+
+
+@dataclass
+class ColdStart:
+    load_ms: float
+    first_run_ms: float
+    peak_memory_bytes: int | None
+
+
+@dataclass
+class Timed:
+    rounds: list[Rounds]
+    before: dict[str, Any]
+    """A reading of `harness.machine.sensors`."""
+    after: dict[str, Any]
+
+
+class TargetEngine(abc.ABC):
+    """A file that is loaded on a target."""
+
+    manifest: Manifest
+    runtime: str
+    input_shapes: list[list[int | None]]
+    times_each_run = True
+    """False where the runtime's own tool does the timing, and gives one figure a turn."""
+
+    @functools.cached_property
+    def samples(self) -> list[np.ndarray]:
+        return ports.sample_inputs(self.manifest, self.input_shapes)
+
+    @abc.abstractmethod
+    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]: ...
+
+    @abc.abstractmethod
+    def first_run(self) -> ColdStart: ...
+
+    @abc.abstractmethod
+    def slow_operators(self) -> list[dict[str, str]]:
+        """As `harness.engine.Engine.slow_operators`."""
+
+    @abc.abstractmethod
+    def time_layers(self, runs: int) -> list[dict[str, Any]] | str:
+        """As `harness.engine.Engine.time_layers`."""
 
 
 class Target(abc.ABC):
@@ -25,9 +75,29 @@ class Target(abc.ABC):
             yield LoadedModel(Path(path).name, manifest, engine)
 
     @abc.abstractmethod
-    def open_engine(
-        self, path: Path, manifest: Manifest, threads: int
-    ) -> contextlib.AbstractContextManager[Runnable]: ...
+    def cpu(self) -> Cpu: ...
 
     @abc.abstractmethod
-    def close(self) -> None: ...
+    def runtime(self, file_format: Format) -> str:
+        """What runs this format here. Where nothing does, raises InputError with a way to get it."""
+
+    @abc.abstractmethod
+    def pin(self, cores: Sequence[int]) -> None:
+        """Keep the files that are opened from now on to these cores."""
+
+    @abc.abstractmethod
+    def open_engine(
+        self, path: Path, manifest: Manifest, threads: int
+    ) -> contextlib.AbstractContextManager[TargetEngine]: ...
+
+    def cold_start(self, path: Path, manifest: Manifest, threads: int) -> ColdStart:
+        """Load and run a file once, in a process that has loaded no other."""
+        with self.open_engine(path, manifest, threads) as engine:
+            return engine.first_run()
+
+    @abc.abstractmethod
+    def time(self, engines: Sequence[Any], seconds: float) -> Timed:
+        """Time engines of this target in turns, for about `seconds` in all."""
+
+    def count_instructions(self, engine: Any) -> int | None:
+        return None

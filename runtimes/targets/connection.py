@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from importlib import resources
 from typing import IO, Any, cast
@@ -145,7 +146,7 @@ class Connection:
 
     def __init__(self, process: Process, timeout: float, lease_seconds: int = 0) -> None:
         self.process, self._timeout = process, timeout
-        self._writing, self._closed = threading.Lock(), threading.Event()
+        self._writing = threading.Lock()
         with process.exchange(timeout, "starting"):
             program = memoryview(_harness_program(lease_seconds))
             while program:
@@ -161,8 +162,9 @@ class Connection:
 
     def _beat(self, seconds: float) -> None:
         with contextlib.suppress(OSError, ValueError):  # the line is closed, which the next call reports
-            while not self._closed.wait(seconds):
+            while self.process.alive:
                 self._send(wire.HEARTBEAT)
+                time.sleep(seconds)
 
     def call(self, method: str, doing: str, extra_seconds: float = 0, **arguments: Any) -> Any:
         with self.process.exchange(self._timeout + extra_seconds, doing):
@@ -186,9 +188,18 @@ class Connection:
                 with self.process.exchange(self._timeout, "ending a worker"):
                     self._send(b"-")
 
-    def close(self) -> None:
-        self._closed.set()
-        self.process.close()
+
+@contextlib.contextmanager
+def connect(
+    name: str,
+    command: Sequence[str],
+    timeout: float,
+    lease_seconds: int = 0,
+    environment: Mapping[str, str] | None = None,
+) -> Iterator[Connection]:
+    """Start the harness by `command`, which runs a Python on `BOOTSTRAP`."""
+    with contextlib.closing(Process(name, command, environment)) as process:
+        yield Connection(process, timeout, lease_seconds)
 
 
 def local_python() -> list[str]:

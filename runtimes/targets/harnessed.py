@@ -1,6 +1,7 @@
 """Targets that have a Python, and run the harness in it."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -8,20 +9,24 @@ from typing import Any
 
 import numpy as np
 
-from edgekit.manifest import Manifest
+from edgekit.manifest import Format, Manifest
 from edgekit.runtimes import ports
-from edgekit.runtimes.targets.base import Target
+from edgekit.runtimes.cpu import describe_cpu
+from edgekit.runtimes.findings import Cpu
+from edgekit.runtimes.formats import check_architecture
+from edgekit.runtimes.harness import timing
+from edgekit.runtimes.targets.base import ColdStart, Target, TargetEngine, Timed
 from edgekit.runtimes.targets.connection import Connection
 
 _handles = itertools.count()
 
 
-class RemoteEngine:
+class HarnessEngine(TargetEngine):
     """Stands for an engine in the harness."""
 
     def __init__(self, connection: Connection, path: Path, there: str, manifest: Manifest, threads: int) -> None:
-        self._connection, self._path, self.handle = connection, path, next(_handles)
-        opened = connection.call(
+        self._connection, self.path, self.manifest, self.handle = connection, path, manifest, next(_handles)
+        self._opened = connection.call(
             "open",
             f"loading {path}",
             handle=self.handle,
@@ -30,39 +35,97 @@ class RemoteEngine:
             threads=threads,
             interface=ports.interface(manifest),
         )
-        self.runtime: str = opened["runtime"]
-        self.input_shapes: list[list[int | None]] = opened["input_shapes"]
-        self.load_ms: float = opened["load_ms"]
-        self.memory_before: int | None = opened["before"]
+        self.runtime, self.input_shapes = self._opened["runtime"], self._opened["input_shapes"]
+        self.run_seconds = 0.0
 
-    def call(self, method: str, **arguments: Any) -> Any:
-        return self._connection.call(method, f"running {self._path}", handle=self.handle, **arguments)
-
-    def ask(self, question: str, *arguments: Any) -> Any:
-        return self.call("ask", question=question, arguments=arguments)
+    def call(self, method: str, runs: int = 0, **arguments: Any) -> Any:
+        doing = f"running {self.path}"
+        return self._connection.call(method, doing, runs * self.run_seconds, handle=self.handle, **arguments)
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        return self.ask("run", inputs)
+        return self.call("ask", question="run", arguments=[inputs])
+
+    def first_run(self) -> ColdStart:
+        first = self.call("first_run", inputs=self.samples)
+        self.run_seconds = first["ms"] / 1000
+        return ColdStart(self._opened["load_ms"], first["ms"], first["peak"] and first["peak"] - self._opened["before"])
+
+    def slow_operators(self) -> list[dict[str, str]]:
+        return self.call("ask", question="slow_operators", arguments=[])
+
+    def time_layers(self, runs: int) -> list[dict[str, Any]] | str:
+        return self.call("ask", runs, question="time_layers", arguments=[self.samples, runs])
+
+
+class OnnxHarnessEngine(HarnessEngine):
+    """The device has no `onnx` package, so its optimized graph is read here."""
+
+    @functools.cached_property
+    def _graph(self) -> Any:
+        from edgekit.runtimes.onnx_graph import OptimizedGraph
+
+        return OptimizedGraph(self.path, self.call("ask", question="optimized_graph", arguments=[]))
+
+    def slow_operators(self) -> list[dict[str, str]]:
+        return self._graph.slow_operators(quantized=self.manifest.precision == "int8")
+
+    def time_layers(self, runs: int) -> list[dict[str, Any]] | str:
+        steps, origins = super().time_layers(runs), self._graph.origins()
+        return steps if isinstance(steps, str) else [s | {"name": origins.get(s["name"], s["name"])} for s in steps]
 
 
 class HarnessedTarget(Target):
     def __init__(self, connection: Connection, shares_files: bool) -> None:
-        self.name, self._connection, self._shares_files = connection.process.name, connection, shares_files
+        self.name, self.connection, self._shares_files = connection.process.name, connection, shares_files
+        self._cores: list[int] = []
+        self._sent: dict[Path, tuple[int, str]] = {}
+
+    def cpu(self) -> Cpu:
+        return describe_cpu(self.connection.call("describe", "reading the CPU's description"))
+
+    def runtime(self, file_format: Format) -> str:
+        return self.connection.call("runtime", f"looking for a runtime for {file_format}", file_format=file_format)
+
+    def pin(self, cores: Sequence[int]) -> None:
+        self.connection.call("pin", "pinning", cores=list(cores))
+        self._cores = list(cores)
 
     def _place(self, path: Path) -> str:
-        """The file's path on the target."""
+        """The file's path on the target. It is sent only when it is new or has changed."""
         if self._shares_files:
             return str(path.resolve())
-        return self._connection.call("store", f"sending {path}", content=path.read_bytes())
+        content = path.read_bytes()
+        digest, there = self._sent.get(path, (None, ""))
+        if digest != hash(content):
+            there = self.connection.call("store", f"sending {path}", content=content, replaces=there)
+            self._sent[path] = hash(content), there
+        return there
 
     @contextlib.contextmanager
-    def open_engine(self, path: Path, manifest: Manifest, threads: int) -> Iterator[RemoteEngine]:
-        engine = RemoteEngine(self._connection, path, self._place(path), manifest, threads)
+    def open_engine(self, path: Path, manifest: Manifest, threads: int) -> Iterator[HarnessEngine]:
+        if manifest.format == "native":
+            check_architecture(path, self.cpu(), self.name)
+        kind = OnnxHarnessEngine if manifest.format == "onnx" else HarnessEngine
+        engine = kind(self.connection, path, self._place(path), manifest, threads)
         try:
             yield engine
         finally:
-            if self._connection.process.alive:
+            if self.connection.process.alive:
                 engine.call("close")
 
-    def close(self) -> None:
-        self._connection.close()
+    def cold_start(self, path: Path, manifest: Manifest, threads: int) -> ColdStart:
+        with self.connection.fresh_worker():
+            if self._cores:
+                self.pin(self._cores)
+            return super().cold_start(path, manifest, threads)
+
+    def time(self, engines: Sequence[HarnessEngine], seconds: float) -> Timed:
+        timed = self.connection.call(
+            "time",
+            f"timing {', '.join(str(engine.path) for engine in engines)}",
+            seconds + timing.MIN_ROUNDS * 2 * sum(engine.run_seconds for engine in engines),
+            handles=[engine.handle for engine in engines],
+            inputs=[engine.samples for engine in engines],
+            seconds=seconds,
+        )
+        return Timed(**timed)

@@ -1,0 +1,76 @@
+"""Time files side by side, here or on a device."""
+
+import math
+import os
+from collections.abc import Sequence
+
+from edgekit.errors import InputError
+from edgekit.report.schema import FileReport, Report
+from edgekit.report.write import write_report
+from edgekit.runtimes.load import check_threads, read_manifest
+from edgekit.runtimes.profiler import PathLike, distinct_names, profile_files
+from edgekit.runtimes.targets import open_target
+
+
+def profile(
+    files: PathLike | Sequence[PathLike],
+    target: str = "local",
+    threads: int = 1,
+    per_layer: bool = False,
+    *,
+    seconds: float = 2.0,
+    cores: str | Sequence[int] | None = None,
+    scaling: bool = True,
+    timeout: float | None = None,
+    out: PathLike | None = None,
+) -> Report:
+    """Profile each file on `target`, in turns of which each file gets about `seconds` in all.
+
+    `cores` pins the runtimes, as `[2, 3]` or `"2-3"`. `scaling` also measures throughput at other thread counts.
+    `timeout` is how many seconds the target may take over one step. `out` gets `report.json` and `report.html`.
+    """
+    paths = [files] if isinstance(files, str | os.PathLike) else list(files)
+    if not paths:
+        raise InputError("there is no file to profile")
+    if not (math.isfinite(seconds) and seconds > 0):
+        raise InputError(f"seconds must be above 0, not {seconds}")
+    check_threads(threads)
+    pinned = _parse_cores(cores) if isinstance(cores, str) else cores
+    manifests = [read_manifest(path) for path in paths]
+
+    with open_target(target, timeout) as device:
+        if pinned:
+            device.pin(pinned)
+        profiles = profile_files(
+            paths, device, threads=threads, seconds=seconds, per_layer=per_layer, memory=True, scaling=scaling
+        )
+        cpu = device.cpu()
+
+    report = Report(model=", ".join(dict.fromkeys(manifest.model for manifest in manifests)), target=target, cpu=cpu)
+    for name, path, manifest, found in zip(distinct_names(paths), paths, manifests, profiles, strict=True):
+        report.files.append(
+            FileReport(
+                name=name,
+                format=manifest.format,
+                precision=manifest.precision,
+                size_bytes=os.path.getsize(path),
+                min_runtime=manifest.min_runtime,
+                profile=found,
+            )
+        )
+    if per_layer and cpu.emulated:
+        report.notes.append("an emulated CPU gives no per-layer times")
+    if out is not None:
+        write_report(report, out)
+    return report
+
+
+def _parse_cores(text: str) -> list[int]:
+    cores: list[int] = []
+    for part in text.split(","):
+        first, dash, last = part.strip().partition("-")
+        last = last if dash else first
+        if not (first.isdecimal() and last.isdecimal() and int(first) <= int(last) < 4096):
+            raise InputError(f"cannot read the cores {text!r}: write them like 3, 0,2 or 4-7")
+        cores += range(int(first), int(last) + 1)
+    return cores

@@ -1,0 +1,64 @@
+"""What profiling finds. A field is None where the target cannot measure it: an emulated one gives no times."""
+
+from pydantic import BaseModel
+
+
+class Cpu(BaseModel):
+    model: str
+    architecture: str
+    """x86-64, aarch64 or armv7: that of the programs that run there, which on a 32-bit system is not the chip's."""
+    system: str
+    features: list[str]
+    """Those that all cores have, as Linux names them."""
+    cores: int
+    native_cpu: str | None
+    """The best of the native compiler's CPUs that runs here."""
+    emulated: bool = False
+    board: str | None = None
+    governor: str | None = None
+    celsius: float | None = None
+
+
+class LayerTime(BaseModel):
+    module: str
+    operators: list[str]
+    ms: float
+
+
+class SlowOperator(BaseModel):
+    module: str
+    operator: str
+    reason: str
+
+
+class Speedup(BaseModel):
+    over: str
+    """The name of the file that this one is compared with."""
+    ratio: float
+    interval: tuple[float, float]
+    """At 95%, from turns taken side by side."""
+
+
+class Profile(BaseModel):
+    runtime: str
+    threads: int = 1
+    emulated: bool = False
+    instructions: int | None = None
+    """In one warm run, as the emulator counts them."""
+    load_ms: float | None = None
+    first_run_ms: float | None = None
+    median_ms: float | None = None
+    p90_ms: float | None = None
+    p99_ms: float | None = None
+    runs: int = 0
+    speedup: Speedup | None = None
+    runs_per_second: dict[int, float] = {}
+    """By thread count."""
+    peak_memory_bytes: int | None = None
+    """The most that loading and running add to a fresh process which has imported the runtime."""
+    drift: float | None = None
+    """The last third of the turns over the first, less 1. Set only where that is more than noise."""
+    throttled: bool = False
+    layers: list[LayerTime] = []
+    slow_operators: list[SlowOperator] = []
+    warnings: list[str] = []

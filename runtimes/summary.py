@@ -1,0 +1,64 @@
+"""From raw times to the figures that a profile reports. `Rounds` holds one file's milliseconds by turn and run."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from edgekit.runtimes.findings import LayerTime, SlowOperator, Speedup
+
+Rounds = list[list[float]]
+
+MIN_DRIFT = 0.1
+_RESAMPLES = 2000
+
+
+def _turn_medians(rounds: Rounds) -> np.ndarray:
+    return np.array([np.median(turn) for turn in rounds])
+
+
+def speedup(rounds: Rounds, baseline: Rounds, baseline_name: str) -> Speedup:
+    """Turns are paired, so drift cancels. Runs within a turn are not independent, so the bootstrap draws turns."""
+    ratios = _turn_medians(baseline) / _turn_medians(rounds)
+    resampled = np.random.default_rng(0).choice(ratios, (_RESAMPLES, len(ratios)))
+    low, high = np.percentile(np.median(resampled, axis=1), [2.5, 97.5])
+    return Speedup(over=baseline_name, ratio=float(np.median(ratios)), interval=(low, high))
+
+
+def drift(rounds: Rounds) -> float | None:
+    first, _, last = np.array_split(_turn_medians(rounds), 3)
+    change = float(np.median(last) / np.median(first) - 1)
+    faster, slower = (first, last) if change > 0 else (last, first)
+    apart = np.percentile(faster, 75) < np.percentile(slower, 25)
+    return change if apart and abs(change) >= MIN_DRIFT else None
+
+
+def throttling(before: Mapping[str, Any], after: Mapping[str, Any]) -> str | None:
+    """The sign of throttling in two readings of `harness.machine.sensors`, if there is one."""
+    if before["firmware_throttles"] or after["firmware_throttles"]:
+        return "the firmware reports heat or low voltage"
+    if after["throttle_events"] > before["throttle_events"]:
+        return "the kernel counted thermal events"
+    if after["ceiling_khz"] < before["ceiling_khz"]:
+        return "the clock's ceiling fell"
+    return None
+
+
+def module_of(name: str) -> str:
+    """Exporters name nodes `<module>#<suffix>`. Other tools' names stay as they are."""
+    return name.rsplit("#", 1)[0] or "(model)"
+
+
+def slow_operators(found: Iterable[Mapping[str, str]]) -> list[SlowOperator]:
+    return [SlowOperator(module=module_of(n["name"]), operator=n["operator"], reason=n["reason"]) for n in found]
+
+
+def layers_by_module(steps: Iterable[Mapping[str, Any]]) -> list[LayerTime]:
+    layers: dict[str, LayerTime] = {}
+    for step in steps:
+        module = module_of(step["name"])
+        layer = layers.setdefault(module, LayerTime(module=module, operators=[], ms=0))
+        layer.ms += step["ms"]
+        if step["operator"] not in layer.operators:
+            layer.operators.append(step["operator"])
+    return list(layers.values())
