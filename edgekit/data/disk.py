@@ -34,7 +34,7 @@ class DiskArray:
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
         # A lasting map would keep every page ever read in the process's memory.
-        mapped = np.memmap(self._file, self.dtype, "r", self._offset, self.shape, self._order)  # type: ignore[call-overload]
+        mapped = np.memmap(self._file, self.dtype, "r", self._offset, self.shape, self._order)
         return np.asarray(mapped[rows])
 
 
@@ -48,7 +48,7 @@ def read_npz(path: Path) -> dict[str, DiskArray]:
 
 
 def read_idx(path: Path) -> DiskArray:
-    file = _unpacked(gzip.open(path)) if path.suffix.lower() == ".gz" else path.open("rb")
+    file = _unpacked(gzip.GzipFile(path)) if path.suffix.lower() == ".gz" else path.open("rb")
     zero, type_code, rank = struct.unpack(">HBB", file.read(4))
     if zero or type_code not in _IDX_TYPES:
         raise ValueError("it does not start as an IDX file does")

@@ -94,13 +94,14 @@ def _number(found: list[str], classes: Classes, source: str) -> tuple[list[int],
     if count in (None, len(imagenet)) and all(name in imagenet for name in found) and not any(matches):
         return [imagenet[name] for name in found], names or imagenet_labels(), []
     # Numbers are positions only where they cannot be the names of other positions.
-    if all(re.fullmatch(r"\d{1,6}(\.0+)?", name) for name in found) and not any(matches):
-        numbers = [int(float(name)) for name in found]
+    numbers = [int(float(name)) for name in found if _is_class_number(name)]
+    if len(numbers) == len(found) and not any(matches):
         if count is None or max(numbers) < count:
             notes = [] if numbers == sorted(numbers) else [f"{source}: labels are taken as class numbers, from 0"]
             return numbers, names or [str(i) for i in range(count or max(numbers) + 1)], notes
     if names:
-        name, match = next((name, match) for name, match in zip(found, matches, strict=True) if len(match) != 1)
+        unknown = [(name, match) for name, match in zip(found, matches, strict=True) if len(match) != 1]
+        name, match = min(unknown, key=lambda pair: _is_class_number(pair[0]))  # among numbers, a word is at fault
         problem = "the name of several" if match else "not one"
         raise InputError(f"{source}: {name!r} is {problem} of the model's classes ({', '.join(names[:8])}, ...)")
     if count not in (None, len(found)):
@@ -110,6 +111,12 @@ def _number(found: list[str], classes: Classes, source: str) -> tuple[list[int],
         )
     notes = [f"{source}: the model does not name its classes, so they are taken in sorted order"] if count else []
     return list(range(len(found))), found, notes
+
+
+def _is_class_number(name: str) -> bool:
+    """Spreadsheets and `numpy.savetxt` also write 3 as 3.0 or 3e+00."""
+    written = re.fullmatch(r"\d+(\.\d+)?([eE]\+\d+)?", name)
+    return bool(written) and float(name).is_integer() and float(name) < MAX_CLASSES
 
 
 def _match(found: list[str], names: list[str]) -> list[list[int]]:

@@ -1,7 +1,7 @@
 """A bounded sample of any data, kept on disk so that it can be read again."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import IO
 
@@ -33,7 +33,7 @@ def spool(data: Data, limit: int, seed: int = 0) -> Iterator[IndexedData]:
         yield sample[random.permutation(sample.count)]
 
 
-def _fill(files: list[IO[bytes]], data: Data, limit: int, random: np.random.Generator) -> IndexedData:
+def _fill(files: Sequence[IO[bytes]], data: Data, limit: int, random: np.random.Generator) -> IndexedData:
     """Reservoir sampling, with one fixed-size slot per sample in each input's file."""
     kept: dict[int, tuple[str, int]] = {}
     dtypes: list[np.dtype] = []

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import unicodedata
 from pathlib import Path
 
 from edgekit.data.dataset import IndexedData
@@ -11,6 +12,7 @@ from edgekit.data.preprocessing import Preprocessing
 from edgekit.errors import InputError
 
 LABEL_HEADINGS = ("label", "labels", "class", "category", "target", "y")
+_ROW_NUMBER_HEADINGS = ("", "id", "index")
 
 Row = tuple[int, list[str]]
 """A line number and its cells."""
@@ -24,15 +26,22 @@ def open_table(table: Path, preprocessing: Preprocessing | None, classes: Classe
         raise InputError(f"{table} names no image file")
     headings, rows = rows[first - 1][1] if first else [], rows[first:]
     path_column = next(i for i, cell in enumerate(rows[0][1]) if is_image(cell))
-    paths = [table.parent / name.replace("\\", "/") for name in _column(table, rows, path_column, "path")]
-    for (line, _), path in zip(rows, paths, strict=True):
-        if not path.is_file():
-            raise InputError(f"{table}, line {line}: there is no file {path}")
+    names = _column(table, rows, path_column, "path")
+    paths = [_find(table, line, name) for (line, _), name in zip(rows, names, strict=True)]
     label_column = _label_column(table, rows, headings, path_column)
     if label_column is None:
         return image_data(table, paths, None, preprocessing)
     labels = label_by_name(_column(table, rows, label_column, "label"), classes, str(table))
     return image_data(table, paths, labels, preprocessing)
+
+
+def _find(table: Path, line: int, name: str) -> Path:
+    name = name.replace("\\", "/")
+    # Files copied from macOS often spell an accent as two characters where the table has one.
+    for spelling in (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)):
+        if (table.parent / spelling).is_file():
+            return table.parent / spelling
+    raise InputError(f"{table}, line {line}: there is no file {table.parent / name}")
 
 
 def _read_rows(table: Path) -> list[Row]:
@@ -55,6 +64,7 @@ def _label_column(table: Path, rows: list[Row], headings: list[str], path_column
     named = [i for i, heading in enumerate(headings) if heading.lower() in LABEL_HEADINGS]
     if named and max(filled, default=0) < len(headings):
         return named[0]
+    filled -= {i for i, heading in enumerate(headings) if heading.lower() in _ROW_NUMBER_HEADINGS and i < path_column}
     if len(filled) > 1:
         raise InputError(
             f"{table} has several columns besides the paths: head one `label`, and quote labels that hold a separator"
