@@ -1,0 +1,120 @@
+"""Measure files on data, against its labels and against the float model."""
+
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from edgekit.data import Data, Preprocessing, open_data, read_labels
+from edgekit.data.labels import read_text
+from edgekit.errors import InputError
+from edgekit.jobs.compare import check_max_drop, compare, judge, looks_like_classifier
+from edgekit.jobs.reference import OpenReference, describe_file, open_reference
+from edgekit.manifest import Manifest
+from edgekit.report.accuracy import Accuracy
+from edgekit.report.schema import Report
+from edgekit.report.write import write_report
+from edgekit.runtimes.load import read_manifest
+from edgekit.runtimes.profiler import PathLike, distinct_names
+from edgekit.runtimes.targets import open_target
+
+
+def validate(
+    files: PathLike | Sequence[PathLike],
+    data: Any,
+    reference: Any = None,
+    max_drop: float | None = None,
+    target: str = "local",
+    *,
+    weights: PathLike | None = None,
+    labels: PathLike | Sequence[str] | None = None,
+    preprocessing: PathLike | Preprocessing | None = None,
+    out: PathLike | None = None,
+) -> Report:
+    """Run each file on `data`, on `target`. Without a PyTorch `reference`, torch is never imported.
+
+    `reference` is a MODEL, a module or another exported file; `weights` go with it. `labels` and `preprocessing`
+    replace what the files store. `out` gets `report.json` and `report.html`.
+    """
+    paths = [files] if isinstance(files, str | os.PathLike) else list(files)
+    if not paths:
+        raise InputError("there is no file to validate")
+    check_max_drop(max_drop)
+    if reference is None and (max_drop is not None or weights is not None):
+        raise InputError("--max-drop and --weights need --reference: the float model that a drop is measured from")
+    manifests = dict(zip(distinct_names(paths), map(read_manifest, paths), strict=True))
+    first = next(iter(manifests.values()))
+    original = None if reference is None else open_reference(reference, weights, first)
+    classifier = looks_like_classifier(first.outputs)
+
+    if labels is None:
+        names = _stored(manifests, "labels") or (original.labels if original else None)
+    else:
+        names = read_labels(labels)  # type: ignore[arg-type]
+    if classifier and names and len(names) != first.outputs[0].shape[1]:
+        raise InputError(f"there are {len(names)} class names for the model's {first.outputs[0].shape[1]} outputs")
+    samples = open_data(
+        data,
+        _preprocessing(preprocessing, manifests, original),
+        classes=(names or first.outputs[0].shape[1]) if classifier else None,
+        inputs=[port.name for port in first.inputs],
+        split="test",
+    )
+    if original is None and not (classifier and samples.labelled):
+        lack = f"{samples.source} has no labels" if classifier else "the model is not a classifier"
+        raise InputError(f"there is nothing to compare with, as {lack}: give the float model with --reference")
+
+    with ExitStack() as stack:
+        device = stack.enter_context(open_target(target))
+        runs = {name: stack.enter_context(device.open(path)) for name, path in zip(manifests, paths, strict=True)}
+        own, found = compare(runs, samples, original.run if original else None, classifier=classifier, labels=names)
+
+    report = Report(model=", ".join(dict.fromkeys(each.model for each in manifests.values())), target=target)
+    if original:
+        report.reference = original.report.model_copy(update={"accuracy": own})
+        report.notes += original.notes
+    for path, (name, manifest) in zip(paths, manifests.items(), strict=True):
+        report.files.append(describe_file(name, path, manifest).model_copy(update={"accuracy": found[name]}))
+        report.failures += judge(name, found[name], max_drop)
+    report.notes += [*samples.notes, *_chance_notes({"the reference": own} if original else found, samples)]
+    if out is not None:
+        write_report(report, out)
+    return report
+
+
+def _stored(manifests: dict[str, Manifest], field: str) -> Any:
+    """What the files that store this field agree on."""
+    values = [(name, getattr(each, field)) for name, each in manifests.items() if getattr(each, field)]
+    for name, value in values:
+        if value != values[0][1]:
+            raise InputError(f"{values[0][0]} and {name} differ in their {field}: validate them one at a time")
+    return values[0][1] if values else None
+
+
+def _preprocessing(
+    given: PathLike | Preprocessing | None, manifests: dict[str, Manifest], original: OpenReference | None
+) -> Preprocessing | None:
+    if isinstance(given, Preprocessing):
+        return given
+    try:
+        if given is not None:
+            return Preprocessing.model_validate_json(read_text(Path(given)))
+        if stored := _stored(manifests, "preprocessing"):
+            return Preprocessing.model_validate(stored)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        where = " ".join(map(str, (given or "the stored preprocessing", *problem["loc"])))
+        raise InputError(f"{where}: {problem['msg']}") from error
+    return original.preprocessing if original else None
+
+
+def _chance_notes(accuracies: dict[str, Accuracy], data: Data) -> list[str]:
+    classes = len(data.classes or ())
+    return [
+        f"{name} is about as good as guessing: check the labels, the preprocessing and the weights"
+        for name, accuracy in accuracies.items()
+        if classes and accuracy.top1 is not None and accuracy.top1 < 100 / classes + 5
+    ]

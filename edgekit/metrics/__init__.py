@@ -1,0 +1,1 @@
+"""Running totals that compare outputs batch by batch, in constant memory."""

@@ -1,0 +1,1 @@
+"""The `run.py` that goes beside exported files, put together from edgekit's own source."""

@@ -1,0 +1,114 @@
+"""Run an exported model without edgekit. Needs NumPy, Pillow and the file's runtime.
+
+    python run.py photo.jpg                   # the first of model.onnx, model.tflite and model.so beside this script
+    python run.py model.tflite a.jpg b.png
+    python run.py model.onnx batch.npy        # values as the PyTorch model takes them; an .npz for several inputs
+
+From Python: `Model("model.onnx").run([batch])`.
+"""
+
+import argparse
+import json
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+
+from edgekit.data.decode import fit_image, normalize_pixels, read_image
+from edgekit.runtimes.harness.engine import Engine
+from edgekit.runtimes.ports import batch_axis, from_file, interface, to_file
+
+ENGINES: dict[str, type[Engine]] = {}
+MODEL_SUFFIXES = (".onnx", ".tflite", ".so")
+
+
+def stored_manifest(path: Path) -> SimpleNamespace:
+    """Every format holds the manifest as plain JSON, so finding it needs no parser for the format."""
+    content = path.read_bytes()
+    found = re.search(rb'\{\s*"version":\s*1,\s*"format"', content)
+    if found is None:
+        raise ValueError(f"{path} has no manifest that this script can read")
+    fields, _ = json.JSONDecoder().raw_decode(content[found.start() :].decode(errors="replace"))
+    for ports in ("inputs", "outputs"):
+        fields[ports] = [SimpleNamespace(**port) for port in fields[ports]]
+    return SimpleNamespace(**fields)
+
+
+class Model:
+    def __init__(self, path: str | Path, threads: int = 1) -> None:
+        self.manifest = stored_manifest(Path(path))
+        if self.manifest.format not in ENGINES:
+            raise ValueError(f"{path} was not exported with this script: use the run.py that came with it")
+        self.engine = ENGINES[self.manifest.format](str(path), threads, interface(self.manifest))  # type: ignore[arg-type]
+
+    def read(self, path: Path) -> list[np.ndarray]:
+        """The inputs in an image, .npy or .npz file."""
+        if path.suffix.lower() == ".npy":
+            return [np.load(path)]
+        if path.suffix.lower() == ".npz":
+            with np.load(path) as arrays:
+                return [arrays[port.name] for port in self.manifest.inputs]
+        steps = self.manifest.preprocessing
+        if steps is None:
+            raise ValueError("this model takes arrays, not images: give an .npy or .npz file")
+        channels = len(steps["mean"])
+        pixels = fit_image(read_image(path), steps["size"], steps["resize"], steps["interpolation"], channels)[None]
+        return [pixels if self.manifest.inputs[0].pixels else normalize_pixels(pixels, steps["mean"], steps["std"])]
+
+    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Inputs and outputs are in PyTorch's layout. Samples run one at a time, which suits every format."""
+        results = []
+        for row in range(len(inputs[0])):
+            sample = list(map(to_file, self.manifest.inputs, [values[row : row + 1] for values in inputs]))
+            results.append(list(map(from_file, self.manifest.outputs, self.engine.run(sample))))
+        return [
+            np.concatenate([np.atleast_1d(result[index]) for result in results], batch_axis(port) or 0)
+            for index, port in enumerate(self.manifest.outputs)
+        ]
+
+
+def show_classes(scores: np.ndarray, labels: Sequence[str] | None, top: int) -> None:
+    scores = scores.astype(np.float64)
+    if scores.min() < 0 or abs(scores.sum() - 1) > 0.05:  # logits, not yet probabilities
+        scores = np.exp(scores - np.logaddexp.reduce(scores))
+    for index in np.argsort(-scores, kind="stable")[:top]:
+        print(f"  {scores[index]:6.1%}  {labels[index] if labels else index}")
+
+
+def show(model: Model, path: Path, top: int) -> None:
+    outputs = model.run(model.read(path))
+    print(path)
+    if len(outputs) == 1 and outputs[0].ndim == 2 and outputs[0].shape[1] > 1:
+        for scores in outputs[0]:
+            show_classes(scores, model.manifest.labels, top)
+        return
+    for index, values in enumerate(outputs):
+        print(f"  {model.manifest.outputs[index].name}: shape {values.shape}, {values.min():.4g} to {values.max():.4g}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("files", nargs="+", type=Path, help="a model file if not the default, then the inputs")
+    parser.add_argument("--top", type=int, default=5, help="how many classes to show")
+    parser.add_argument("--threads", type=int, default=1)
+    options = parser.parse_args()
+    beside = [Path(__file__).with_name("model" + suffix) for suffix in MODEL_SUFFIXES]
+    models = [path for path in options.files if path.suffix in MODEL_SUFFIXES] or list(filter(Path.exists, beside))
+    inputs = [path for path in options.files if path.suffix not in MODEL_SUFFIXES]
+    if not models or not inputs:
+        parser.error("give a model file and at least one input")
+    current = models[0]
+    try:
+        model = Model(current, options.threads)
+        for current in inputs:
+            show(model, current, options.top)
+    except Exception as error:  # each runtime has its own types
+        print(f"error: {current}: {error}", file=sys.stderr)
+        sys.exit(2)
+
+
+if __name__ == "__main__":
+    main()
