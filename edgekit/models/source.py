@@ -5,7 +5,6 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import torch
 from torch import Tensor, nn
 
 from edgekit.data import Preprocessing
@@ -14,7 +13,7 @@ from edgekit.models import foreign, zoo
 from edgekit.models.card import Card, Origin, apply_edit, card_of, update_card
 from edgekit.models.checkpoint import checkpoint_path, read_checkpoint
 from edgekit.models.download import WeightsUnavailable, read_weights
-from edgekit.models.untrained import is_untrained
+from edgekit.models.untrained import is_untrained, seeded
 
 
 @dataclass
@@ -38,7 +37,7 @@ def resolve(model: str | Path | nn.Module | Origin, weights: str | Path | None =
     notes = []
     if isinstance(model, nn.Module):
         module = _copy(model)
-    elif isinstance(model, str | Path) and _names_a_checkpoint(str(model)):
+    elif isinstance(model, str | Path) and names_a_checkpoint(str(model)):
         module = load_checkpoint(model)
     else:
         origin = model if isinstance(model, Origin) else Origin(model=str(model))
@@ -68,7 +67,7 @@ def load_checkpoint(path: str | Path) -> nn.Module:
     return module.eval()
 
 
-def _names_a_checkpoint(model: str) -> bool:
+def names_a_checkpoint(model: str) -> bool:
     # A folder that happens to bear a zoo name, such as an export's, does not hide the zoo model.
     return model.endswith(".safetensors") or (model not in zoo.ZOO and os.path.isdir(model))
 
@@ -93,12 +92,12 @@ def _restore(module: nn.Module, card: Card, state: dict[str, Tensor], path: Path
     update_card(module, **dict(card) | {"origin": card_of(module).origin or card.origin})
 
 
-def build(origin: Origin, pretrained: bool) -> nn.Module:
+def build(origin: Origin, pretrained: bool, seed: int = 0) -> nn.Module:
+    """Random weights are seeded, so that `validate --reference NAME` rebuilds what `export NAME` used."""
     prefix, _, name = origin.model.rpartition(":")
     if prefix.endswith(".py"):
         return foreign.from_file(Path(prefix), name)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)  # so that `validate --reference NAME` rebuilds what `export NAME` used
+    with seeded(seed):
         if prefix == "timm":
             return foreign.from_timm(name, pretrained)
         if prefix == "torchvision":

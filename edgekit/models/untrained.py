@@ -1,7 +1,8 @@
 """Recognizing random weights, and making them behave enough like trained ones to test an export."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,6 +11,14 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from edgekit.errors import InputError
 from edgekit.models.card import card_of, update_card
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Draw weights from `seed`, and leave the caller's random sequence where it was."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
 
 
 def _digest(module: nn.Module) -> str:

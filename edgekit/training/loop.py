@@ -16,7 +16,7 @@ from edgekit.errors import InputError, require
 from edgekit.progress import console, track
 from edgekit.training.augment import augment
 from edgekit.training.objective import Objective
-from edgekit.training.samples import Samples
+from edgekit.training.samples import Samples, data_mismatch
 from edgekit.training.schedule import Schedule
 from edgekit.training.scores import device_of, evaluating
 from edgekit.training.snapshot import History, Record, Snapshot, run_digest
@@ -110,7 +110,8 @@ def fit(
                     weight.masked_fill_(zeros, 0)
             if history.steps % record_every == 0 or history.steps == total:
                 record()
-            if saved and accelerator.is_main_process and time.monotonic() - last_saved >= snapshot_seconds:
+            due = history.steps == total or time.monotonic() - last_saved >= snapshot_seconds
+            if saved and due and accelerator.is_main_process:
                 saved.save(history, best)
                 last_saved = time.monotonic()
         if best:
@@ -136,8 +137,7 @@ def _placed(objective: Objective, samples: Samples, device: torch.device) -> Ite
                     break
                 except (RuntimeError, TypeError, IndexError) as error:
                     if layout == torch.contiguous_format:
-                        shapes = " and ".join(map(str, samples.data.sample_shapes))
-                        raise InputError(f"the model fails on samples of shape {shapes}: {error}") from error
+                        raise data_mismatch(samples.data, error) from error
             yield
         finally:
             _set_layout(objective.to(home).eval(), torch.contiguous_format)

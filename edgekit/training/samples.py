@@ -8,11 +8,17 @@ import torch
 from torch import Tensor
 
 from edgekit.data import IndexedData
+from edgekit.errors import InputError
 from edgekit.progress import track
 from edgekit.training.objective import Inputs
 
 MEMORY_LIMIT_BYTES = 1_000_000_000
 _READ_SIZE = 256
+
+
+def data_mismatch(data: IndexedData, error: Exception) -> InputError:
+    shapes = " and ".join(map(str, data.sample_shapes))
+    return InputError(f"the model fails on samples of shape {shapes} from {data.source}: {error}")
 
 
 class Samples:

@@ -1,0 +1,110 @@
+"""Train or fine-tune a classifier, and write a checkpoint."""
+
+import copy
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from edgekit.data import IndexedData
+from edgekit.errors import InputError
+from edgekit.models.untrained import seeded, settle
+from edgekit.progress import console
+from edgekit.training import History, Samples, Schedule, Supervised, binary_connect, estimates, to_adder, top1
+from edgekit.training.run import FINE_TUNING, FROM_SCRATCH, Run, Training, hold_out, plan
+from edgekit.training.setup import Learner, Model
+
+# What each method changes in the default schedule.
+METHODS: dict[str, dict[str, Any]] = {
+    "float": {},
+    "adder": {"optimizer": "sgd", "lr": 0.1, "weight_decay": 5e-4},  # the paper's, for which its η is chosen
+    "binary": {"weight_decay": 0},  # decay would only make signs flip more often
+    "binary-stochastic": {"weight_decay": 0, "lr": 0.1},  # the draws are noise until weights reach their bounds
+}
+
+
+def train(
+    model: Model,
+    data: Any,
+    out: str | Path,
+    *,
+    val: Any = None,
+    method: str = "float",
+    all_layers: bool = False,
+    weights: str | Path | None = None,
+    scratch: bool = False,
+    width: float | None = None,
+    channels: int | None = None,
+    size: int | None = None,
+    labels: str | Path | Sequence[str] | None = None,
+    epochs: float | None = None,
+    steps: int | None = None,
+    batch_size: int | None = None,
+    optimizer: str | None = None,
+    lr: float | None = None,
+    weight_decay: float | None = None,
+    augment: str | Sequence[str] | None = None,
+    holdout: float = 0.1,
+    estimate: estimates.Method | None = None,
+    rounds: int = 5,
+    seed: int = 0,
+) -> Training:
+    """Train a copy of `model` on `data`, and write the checkpoint `out`. Called again after a kill, it goes on.
+
+    The `holdout` share of `data` chooses the epoch to keep. `val` is only reported on.
+    """
+    if method not in METHODS:
+        raise InputError(f"unknown method {method!r}; there are {', '.join(METHODS)}")
+    run = Run.start(out)
+    with ExitStack() as stack:
+        learner = Learner.open(model, weights, scratch, width, channels, size, seed)
+        opened = learner.adopt(data, stack, labels)
+        judged = learner.open_val(val, stack)
+        for note in learner.notes:
+            console.print(note, markup=False, highlight=False)
+        schedule = plan(
+            opened,
+            (FROM_SCRATCH if learner.from_scratch else FINE_TUNING) | METHODS[method],
+            epochs=epochs,
+            steps=steps,
+            batch_size=batch_size,
+            optimizer=optimizer,
+            lr=lr,
+            weight_decay=weight_decay,
+            augment=augment,
+            seed=seed,
+        )
+
+        def one_round(seen: IndexedData, unseen: IndexedData) -> float:
+            module = copy.deepcopy(learner.module)
+            _train(run, module, Samples(seen), None, schedule, method, all_layers)
+            return top1(module, Samples(unseen))
+
+        seen, held = hold_out(opened, holdout, seed)
+        found = estimates.estimate(one_round, opened, estimate, rounds, holdout or 0.1, seed) if estimate else None
+        history = _train(run, learner.module, seen, held, schedule, method, all_layers)
+        return run.finish(
+            learner.module, held, judged, method=method, history=history, estimate=found, notes=learner.notes
+        )
+
+
+def _train(
+    run: Run, module: nn.Module, seen: Samples, held: Samples | None, schedule: Schedule, method: str, all_layers: bool
+) -> History:
+    stochastic = method == "binary-stochastic"
+    with ExitStack() as stack:
+        with seeded(schedule.seed):
+            if method == "adder":
+                to_adder(module, keep_ends=not all_layers)
+            elif method.startswith("binary"):
+                stack.enter_context(binary_connect(module, stochastic, keep_ends=not all_layers))
+        # Until the end, a stochastic model's batch norms describe its draws, and misjudge its real weights.
+        history = run.fit(Supervised(module), seen, None if stochastic else held, schedule)
+    if stochastic:
+        rows = torch.randperm(len(seen), generator=torch.Generator().manual_seed(schedule.seed))[:8192].numpy()
+        parts = range(0, len(rows) - 1, schedule.batch_size)
+        settle(module, (seen.take(rows[i : i + schedule.batch_size], torch.device("cpu"))[0] for i in parts))
+    return history

@@ -1,0 +1,126 @@
+"""What `train` and `distill` share: defaults, holding data out, resuming, and the result."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import PrivateAttr
+from rich.table import Table
+from torch import nn
+
+from edgekit.data import IndexedData
+from edgekit.errors import InputError
+from edgekit.files import staged
+from edgekit.models.card import card_of
+from edgekit.models.checkpoint import checkpoint_path, save_checkpoint
+from edgekit.report.result import Result
+from edgekit.training.estimates import Estimate, splits
+from edgekit.training.loop import History, create_accelerator, fit, is_main_process
+from edgekit.training.objective import Objective
+from edgekit.training.samples import Samples
+from edgekit.training.schedule import Schedule
+from edgekit.training.scores import top1
+
+FEWEST_TO_SELECT_ON = 100  # with fewer held-out samples, the best epoch is luck and the last one is safer
+
+FINE_TUNING = {"lr": 5e-4, "weight_decay": 0.01}
+FROM_SCRATCH = {"lr": 1e-2, "weight_decay": 0.05}
+
+
+class Training(Result):
+    """Accuracies are top-1, in percent."""
+
+    model: str
+    method: str
+    checkpoint: Path
+    parameters: int
+    history: History
+    holdout_top1: float | None = None
+    """On the part of the data that training did not see, but which may have chosen the epoch."""
+    val_top1: float | None = None
+    """On `val`, which steers nothing."""
+    estimate: Estimate | None = None
+    _module: nn.Module = PrivateAttr()
+
+    @property
+    def module(self) -> nn.Module:
+        """The trained model, in eval mode."""
+        return self._module
+
+    def __rich__(self) -> Table:
+        table = Table("", "", box=None, show_header=False)
+        table.add_row("model", f"{self.model} ({self.method}), {self.parameters:,} parameters")
+        kept = f", keeping step {self.history.best.step}" if self.history.best else ""
+        resumed = f", resumed at {self.history.resumed_at}" if self.history.resumed_at else ""
+        table.add_row("steps", f"{self.history.steps}{kept}{resumed}")
+        for name, value in (("held-out top-1", self.holdout_top1), ("val top-1", self.val_top1)):
+            if value is not None:
+                table.add_row(name, f"{value:.2f}%")
+        if found := self.estimate:
+            table.add_row(
+                f"{found.method} top-1", f"{found.mean:.2f}% ± {found.deviation:.2f} ({len(found.scores)} rounds)"
+            )
+        table.add_row("checkpoint", str(self.checkpoint))
+        for note in self.notes:
+            table.add_row("note", note)
+        return table
+
+
+def plan(data: IndexedData, defaults: dict[str, Any], **options: Any) -> Schedule:
+    """The user's options over `defaults`. Little data gets small batches, so that an epoch still has several steps."""
+    defaults = {"batch_size": min(64, max(8, len(data) // 8)), "augment": "shift"} | defaults
+    return Schedule.checked(**defaults | {name: value for name, value in options.items() if value is not None})
+
+
+def hold_out(data: IndexedData, share: float, seed: int) -> tuple[Samples, Samples | None]:
+    if not 0 <= share < 1:
+        raise InputError(f"holdout is a share of the data, from 0 to below 1, not {share}")
+    if share == 0:
+        return Samples(data), None
+    seen, unseen = next(splits(data, "holdout", 1, share, seed))
+    return Samples(seen), Samples(unseen)
+
+
+@dataclass
+class Run:
+    """A job's trainings, each with a snapshot beside the checkpoint until the checkpoint is written."""
+
+    checkpoint: Path
+    snapshots: list[Path] = field(default_factory=list)
+
+    @classmethod
+    def start(cls, out: str | Path) -> "Run":
+        checkpoint = checkpoint_path(out)
+        with staged(checkpoint.parent):  # fail now, rather than after training
+            return cls(checkpoint)
+
+    def next_snapshot(self) -> Path:
+        self.snapshots.append(self.checkpoint.with_suffix(f".{len(self.snapshots)}.resume"))
+        return self.snapshots[-1]
+
+    def fit(self, objective: Objective, seen: Samples, held: Samples | None, schedule: Schedule) -> History:
+        """Train a classifier, and keep the epoch that is best on `held`."""
+        if held is None or not held.data.labelled or len(held) < FEWEST_TO_SELECT_ON:
+            return fit(objective, seen, schedule, None, self.next_snapshot())
+        return fit(objective, seen, schedule, lambda model: top1(model, held), self.next_snapshot())
+
+    def finish(self, module: nn.Module, held: Samples | None, val: Samples | None, **findings: Any) -> Training:
+        """Store the checkpoint first: nothing after this point may lose the training."""
+        if is_main_process():
+            save_checkpoint(module, self.checkpoint)
+            for snapshot in self.snapshots:
+                snapshot.unlink(missing_ok=True)
+        result = Training(
+            model=card_of(module).name,
+            checkpoint=self.checkpoint,
+            parameters=sum(parameter.numel() for parameter in module.parameters()),
+            **findings,
+        )
+        accelerator = create_accelerator()
+        module.to(accelerator.device)
+        result.holdout_top1, result.val_top1 = (top1(module, s) if s and s.data.labelled else None for s in (held, val))
+        result._module = module.cpu()
+        if card_of(module).origin is None:
+            result.notes.append("edgekit did not build this module: to load the checkpoint, give it as the weights")
+        accelerator.wait_for_everyone()
+        return result
