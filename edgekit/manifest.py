@@ -27,6 +27,8 @@ class Port(BaseModel):
     zero_point: int = 0
     pixels: bool = False
     """The input is raw 0..255 pixels, and the file normalizes them."""
+    calibrated_range: tuple[float, float] | None = None
+    """The span of the model's float input over the calibration samples."""
 
 
 class Manifest(BaseModel):
@@ -42,3 +44,7 @@ class Manifest(BaseModel):
     """A dumped `edgekit.data.Preprocessing`."""
     labels: list[str] | None = None
     min_runtime: str = ""
+    symbol_prefix: str = "model"
+    cpus: list[str] = []
+    """The CPUs that a native file has code for."""
+    os: Literal["linux", "android"] = "linux"

@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,3 +15,10 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip(f"no test data at {folder}: set EDGEKIT_DATA")
     return folder
+
+
+@pytest.fixture(autouse=True)
+def seeded_torch():
+    """Layers that a test builds get the same weights on every run."""
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)

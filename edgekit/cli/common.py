@@ -2,7 +2,9 @@
 
 import functools
 import json
+import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -21,6 +23,16 @@ Model = Annotated[
     ),
 ]
 Target = Annotated[str, typer.Option(help="Where files run: local, ssh://HOST, adb://SERIAL or qemu:CPU.")]
+Weights = Annotated[Path | None, typer.Option(help="A safetensors file or state dict to load into the model.")]
+InputShape = Annotated[str | None, typer.Option(help="One sample's shape, such as 3x224x224.")]
+
+
+def parse_shape(text: str | None) -> tuple[int, ...] | None:
+    if text is None:
+        return None
+    if not re.fullmatch(r"[1-9]\d*([x×,] ?[1-9]\d*)*", text):
+        raise InputError(f"cannot read the shape {text!r}: write it like 3x224x224, without the batch")
+    return tuple(map(int, re.findall(r"\d+", text)))
 
 
 def finish(result: "Result", as_json: bool) -> None:

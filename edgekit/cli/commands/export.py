@@ -1,0 +1,49 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import edgekit
+from edgekit.cli.common import InputShape, Json, Model, Target, Weights, finish, parse_shape
+
+_NATIVE = "Native code"
+
+
+def export(
+    model: Model,
+    calib: Annotated[
+        Path | None, typer.Option(metavar="DATA", help="Samples to calibrate on; no labels needed.")
+    ] = None,
+    val: Annotated[Path | None, typer.Option(metavar="DATA", help="Samples to report on. They steer nothing.")] = None,
+    out: Annotated[Path, typer.Option("--out", "-o", help="The folder for the files and the report.")] = Path("build"),
+    to: Annotated[str | None, typer.Option(help="Any of onnx, tflite, native.", show_default="onnx,tflite")] = None,
+    precision: Annotated[str | None, typer.Option(help="int8 or float32 arithmetic.", show_default="int8")] = None,
+    storage: Annotated[str | None, typer.Option(help="float16, int8, int4, codebook-N, pq or binary weights.")] = None,
+    strict: Annotated[
+        bool | None, typer.Option("--strict", help="No float arithmetic between input and output.")
+    ] = None,
+    input: Annotated[
+        str | None, typer.Option(help="float32, uint8 (raw pixels) or int8.", show_default="float32")
+    ] = None,
+    output: Annotated[str | None, typer.Option(help="float32 or int8.", show_default="float32")] = None,
+    max_drop: Annotated[float | None, typer.Option(help="Widen precision until at most these points are lost.")] = None,
+    recipe: Annotated[Path | None, typer.Option(help="A TOML recipe. Options given here override it.")] = None,
+    fast: Annotated[bool, typer.Option("--fast", help="Calibrate on few samples.")] = False,
+    target: Target = "local",
+    weights: Weights = None,
+    input_shape: InputShape = None,
+    labels: Annotated[Path | None, typer.Option(help="Class names in the model's order, one a line.")] = None,
+    cpu: Annotated[
+        str | None, typer.Option(help="CPUs to compile for.", show_default="the target's", rich_help_panel=_NATIVE)
+    ] = None,
+    os: Annotated[
+        str | None, typer.Option(help="linux or android.", show_default="linux", rich_help_panel=_NATIVE)
+    ] = None,
+    prefix: Annotated[
+        str | None, typer.Option(help="Of the C symbols.", show_default="model", rich_help_panel=_NATIVE)
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Quantize a model, write its files, and check and time them."""
+    options = {name: value for name, value in locals().items() if name != "as_json"}
+    finish(edgekit.export(**options | {"input_shape": parse_shape(input_shape)}), as_json)

@@ -1,0 +1,7 @@
+"""The graph that every model becomes, its operators and rewrites, and the arithmetic of quantization."""
+
+from edgekit.graph.ir import NO_CLIP, Graph, Node, Tensor
+from edgekit.graph.ops import OPS, Kind, Shape
+from edgekit.graph.quant import Quant
+
+__all__ = ["NO_CLIP", "OPS", "Graph", "Kind", "Node", "Quant", "Shape", "Tensor"]

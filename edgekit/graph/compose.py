@@ -1,0 +1,107 @@
+"""Operators that are compositions of the primitives. Importers and lowering build with these."""
+
+from math import ceil
+
+import numpy as np
+
+from edgekit.graph.ir import Graph
+from edgekit.graph.ops import Shape
+
+POINTWISE = {"stride": (1, 1), "pads": (0, 0, 0, 0), "dilation": (1, 1)}
+
+
+def reshape(graph: Graph, x: str, shape: Shape) -> str:
+    return x if graph[x].shape == tuple(shape) else graph.add("reshape", x, shape=tuple(shape))
+
+
+def with_rank(graph: Graph, x: str, rank: int) -> str:
+    return reshape(graph, x, (1,) * (rank - len(graph[x].shape)) + graph[x].shape)
+
+
+def crop(graph: Graph, x: str, axis: int, start: int, stop: int, step: int = 1) -> str:
+    if (start, stop, step) == (0, graph[x].shape[axis], 1):
+        return x
+    return graph.add("slice", x, axis=axis, start=start, stop=stop, step=step)
+
+
+def take(graph: Graph, x: str, axis: int, indices: np.ndarray) -> str:
+    return graph.add("gather", x, graph.constant(indices, dtype="int32"), axis=axis)
+
+
+def channel_affine(graph: Graph, x: str, gain: np.ndarray, shift: np.ndarray, **node: object) -> str:
+    """A 1×1 depthwise conv: the one integer kernel that has a multiplier and a bias for each channel."""
+    attrs: dict = {"groups": len(gain), "derived": True, **POINTWISE, **node}
+    return graph.add("conv", x, gain.reshape(-1, 1, 1, 1), shift, **attrs)
+
+
+def hardsigmoid(graph: Graph, x: str) -> str:
+    return graph.add("mul", graph.add("add", x, 3.0, clip=(0, 6)), 1 / 6)
+
+
+def normalize(graph: Graph, x: str, axes: Shape, eps: float) -> str:
+    centred = graph.add("sub", x, graph.add("mean", x, axes=axes))
+    variance = graph.add("mean", graph.add("mul", centred, centred), axes=axes)
+    return graph.add("mul", centred, graph.add("div", 1.0, graph.add("sqrt", graph.add("add", variance, eps))))
+
+
+def average_pool(graph: Graph, x: str, kernel: Shape, stride: Shape, pads: Shape, counted: Shape) -> str:
+    """A depthwise conv, which both runtimes run on integers far faster than their own average pooling.
+
+    `counted` is the part of `pads` that counts towards a window's divisor.
+    """
+    _, channels, *extent = graph[x].shape
+    if tuple(extent) == tuple(kernel) and not any(pads):
+        return graph.add("mean", x, axes=(2, 3))
+    weight = np.full((channels, 1, *kernel), 1 / (kernel[0] * kernel[1]))
+    attrs: dict = {"stride": stride, "pads": pads, "dilation": (1, 1), "groups": channels, "derived": True}
+    pooled = graph.add("conv", x, weight, np.zeros(channels), **attrs)
+    shares = []
+    for i in range(2):
+        starts = np.arange(graph[pooled].shape[2 + i]) * stride[i] - pads[i]
+        covered = np.minimum(starts + kernel[i], extent[i] + counted[2 + i]) - np.maximum(starts, -counted[i])
+        shares.append(kernel[i] / covered)
+    correction = np.outer(*shares)
+    return pooled if (correction == 1).all() else graph.add("mul", pooled, correction)
+
+
+def depth_to_space(graph: Graph, x: str, block: Shape) -> str:
+    """Channels are ordered (row, column, channel)."""
+    n, channels, height, width = graph[x].shape
+    rows, columns = block
+    if rows == columns:
+        return x if rows == 1 else graph.add("depth_to_space", x, block=rows)
+    split = reshape(graph, x, (n, rows, columns, channels // (rows * columns), height, width))
+    moved = graph.add("transpose", split, perm=(0, 3, 4, 1, 5, 2))
+    return reshape(graph, moved, (n, channels // (rows * columns), height * rows, width * columns))
+
+
+def transposed_conv(
+    graph: Graph,
+    x: str,
+    weight_iohw: np.ndarray,
+    bias: np.ndarray,
+    *,
+    stride: Shape,
+    offset: Shape,
+    extent: Shape,
+    dilation: Shape,
+    groups: int,
+) -> str:
+    """One ordinary conv for each phase of the stride, interleaved. `offset` and `extent` crop the full result."""
+    inputs, per_group, *kernel = weight_iohw.shape
+    taps = [ceil((dilation[i] * (kernel[i] - 1) + 1) / stride[i]) for i in range(2)]
+    spread = np.zeros((inputs, per_group, taps[0] * stride[0], taps[1] * stride[1]), np.float32)
+    spread[:, :, :: dilation[0], :: dilation[1]][:, :, : kernel[0], : kernel[1]] = weight_iohw
+    phases = spread.reshape(groups, inputs // groups, per_group, taps[0], stride[0], taps[1], stride[1])
+    weight = phases.transpose(0, 4, 6, 2, 1, 3, 5)[..., ::-1, ::-1].reshape(-1, inputs // groups, *taps)
+    order = np.arange(len(weight)).reshape(groups, stride[0] * stride[1], per_group).swapaxes(0, 1).ravel()
+    phase_bias = np.empty(len(weight))
+    phase_bias[order] = np.tile(bias, stride[0] * stride[1])
+
+    after = [max(ceil((offset[i] + extent[i]) / stride[i]) - graph[x].shape[2 + i], 0) for i in range(2)]
+    pads = (taps[0] - 1, taps[1] - 1, *after)
+    y = graph.add("conv", x, weight, phase_bias, stride=(1, 1), pads=pads, dilation=(1, 1), groups=groups)
+    y = depth_to_space(graph, y if groups == 1 else take(graph, y, 1, order), stride)
+    for i in range(2):
+        y = crop(graph, y, 2 + i, offset[i], offset[i] + extent[i])
+    return y

@@ -1,0 +1,187 @@
+"""The operators: shape, meaning, cost and quantization behaviour, each in one entry.
+
+Tensors are laid out as in PyTorch. Operands of an elementwise operator have equal rank, reductions keep their axes,
+and truth values are the floats 0 and 1. A meaning is handed `torch` as its first argument, so that this package
+need not import it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+from math import inf, prod
+from typing import Any
+
+Shape = tuple[int, ...]
+"""A dimension of −k is k times the batch size."""
+
+Interval = tuple[float, float]
+UNBOUNDED: Interval = (-inf, inf)
+
+
+class Kind(Enum):
+    WEIGHTED = auto()  # takes an activation, a constant weight and a constant bias
+    ELEMENTWISE = auto()
+    MOVE = auto()  # only picks values, so integer codes pass through unchanged
+    OTHER = auto()
+
+
+@dataclass(frozen=True)
+class Op:
+    kind: Kind
+    shape: Callable[..., Shape]
+    meaning: Callable[..., Any]
+    macs_per_output: Callable[..., int] = lambda *shapes, **attrs: 0
+    spatial: bool = False
+    """Works on the H and W of an NCHW tensor."""
+    homogeneous: bool = False
+    """Scaling one channel of the inputs by a positive factor scales that channel of the output alike."""
+    gives: Interval = UNBOUNDED
+    """No output lies outside."""
+    heeds: Interval = UNBOUNDED
+    """Inputs beyond act like the nearer end, to well within one step of an 8-bit output."""
+
+
+def size(shape: Shape) -> int:
+    """Elements at batch size 1."""
+    return abs(prod(shape))
+
+
+def _with(shape: Shape, axis: int, length: int) -> Shape:
+    return (*shape[:axis], length, *shape[axis + 1 :])
+
+
+def _broadcast(*shapes: Shape, **_: Any) -> Shape:
+    return tuple(next((d for d in dims if d != 1), 1) for dims in zip(*shapes, strict=True))
+
+
+def _windows(x: Shape, kernel: Shape, stride: Shape, pads: Shape, dilation: Shape = (1, 1)) -> Shape:
+    """`pads` is top, left, bottom, right."""
+    return tuple(
+        (x[2 + i] + pads[i] + pads[2 + i] - dilation[i] * (kernel[i] - 1) - 1) // stride[i] + 1 for i in range(2)
+    )
+
+
+def _conv_shape(x: Shape, w: Shape, b: Shape, *, stride: Shape, pads: Shape, dilation: Shape, **_: Any) -> Shape:
+    return (x[0], w[0], *_windows(x, w[2:], stride, pads, dilation))
+
+
+def _padded(torch: Any, x: Any, pads: Shape, value: float) -> Any:
+    top, left, bottom, right = pads
+    return torch.nn.functional.pad(x, (left, right, top, bottom), value=value)
+
+
+def _conv(torch: Any, x: Any, w: Any, b: Any, *, stride: Shape, pads: Shape, **attrs: Any) -> Any:
+    if pads[:2] != pads[2:]:
+        x, pads = _padded(torch, x, pads, 0.0), (0, 0)
+    return torch.nn.functional.conv2d(x, w, b, stride, pads[:2], attrs["dilation"], attrs["groups"])
+
+
+def _depth_to_space(torch: Any, x: Any, *, block: int) -> Any:
+    """Channels are ordered (row, column, channel), as in TFLite and in ONNX's default mode."""
+    n, _, h, w = x.shape
+    return x.reshape(n, block, block, -1, h, w).permute(0, 3, 4, 1, 5, 2).reshape(n, -1, h * block, w * block)
+
+
+def _resize(torch: Any, x: Any, *, size: Shape, mode: str, align_corners: bool) -> Any:
+    return torch.nn.functional.interpolate(x, size, mode=mode, align_corners=align_corners or None)
+
+
+def _gather(torch: Any, x: Any, indices: Any, *, axis: int) -> Any:
+    return x[(slice(None),) * axis + (indices.long(),)]
+
+
+def _elementwise(meaning: Callable[..., Any], **behaviour: Any) -> Op:
+    return Op(Kind.ELEMENTWISE, _broadcast, meaning, **behaviour)
+
+
+def _reduction(method: str) -> Op:
+    return Op(
+        Kind.OTHER,
+        lambda x, axes: tuple(1 if axis in axes else d for axis, d in enumerate(x)),
+        lambda torch, x, axes: getattr(x, method)(axes, keepdim=True),
+        homogeneous=True,
+    )
+
+
+OPS: dict[str, Op] = {
+    "conv": Op(Kind.WEIGHTED, _conv_shape, _conv, lambda x, w, b, **_: prod(w[1:]), spatial=True),
+    "linear": Op(
+        Kind.WEIGHTED,
+        lambda x, w, b: (*x[:-1], w[0]),
+        lambda torch, x, w, b: torch.nn.functional.linear(x, w, b),
+        lambda x, w, b: w[1],
+    ),
+    "matmul": Op(
+        Kind.OTHER,
+        lambda a, b: (*_broadcast(a[:-2], b[:-2]), a[-2], b[-1]),
+        lambda torch, a, b: a @ b,
+        lambda a, b: a[-1],
+    ),
+    "add": _elementwise(lambda torch, a, b: a + b, homogeneous=True),
+    "sub": _elementwise(lambda torch, a, b: a - b, homogeneous=True),
+    "mul": _elementwise(lambda torch, a, b: a * b),
+    "div": _elementwise(lambda torch, a, b: a / b),
+    "maximum": _elementwise(lambda torch, a, b: torch.maximum(a, b), homogeneous=True),
+    "minimum": _elementwise(lambda torch, a, b: torch.minimum(a, b), homogeneous=True),
+    "less": _elementwise(lambda torch, a, b: (a < b).float(), gives=(0, 1)),
+    "equal": _elementwise(lambda torch, a, b: (a == b).float(), gives=(0, 1)),
+    # Any node may clip its output. This one does nothing else.
+    "clip": _elementwise(lambda torch, x: x, homogeneous=True),
+    # Changes the grid, between float and integer codes or between two sets of codes.
+    "convert": _elementwise(lambda torch, x: x),
+    "cast": _elementwise(lambda torch, x, dtype: x.to(getattr(torch, dtype))),
+    "leaky_relu": _elementwise(lambda torch, x, slope: torch.nn.functional.leaky_relu(x, slope), homogeneous=True),
+    "hardswish": _elementwise(lambda torch, x: torch.nn.functional.hardswish(x), gives=(-0.375, inf), heeds=(-3, inf)),
+    "silu": _elementwise(lambda torch, x: torch.nn.functional.silu(x), gives=(-0.2785, inf), heeds=(-10, inf)),
+    "gelu": _elementwise(lambda torch, x: torch.nn.functional.gelu(x), gives=(-0.17, inf), heeds=(-4, inf)),
+    "sigmoid": _elementwise(lambda torch, x: x.sigmoid(), gives=(0, 1), heeds=(-8, 8)),
+    "tanh": _elementwise(lambda torch, x: x.tanh(), gives=(-1, 1), heeds=(-4, 4)),
+    "exp": _elementwise(lambda torch, x: x.exp(), gives=(0, inf)),
+    "log": _elementwise(lambda torch, x: x.log()),
+    "sqrt": _elementwise(lambda torch, x: x.sqrt(), gives=(0, inf)),
+    "abs": _elementwise(lambda torch, x: x.abs(), homogeneous=True, gives=(0, inf)),
+    "floor": _elementwise(lambda torch, x: x.floor()),
+    "mean": _reduction("mean"),
+    "sum": _reduction("sum"),
+    "amax": _reduction("amax"),
+    # Over the last axis.
+    "softmax": Op(Kind.OTHER, lambda x: x, lambda torch, x: x.softmax(-1), gives=(0, 1)),
+    "max_pool": Op(
+        Kind.MOVE,
+        lambda x, kernel, stride, pads: (*x[:2], *_windows(x, kernel, stride, pads)),
+        lambda torch, x, kernel, stride, pads: torch.max_pool2d(_padded(torch, x, pads, -inf), kernel, stride),
+        spatial=True,
+        homogeneous=True,
+    ),
+    # Bilinear, or nearest by whole factors. Both formats want one grid on both sides, so it counts as a move.
+    "resize": Op(Kind.MOVE, lambda x, size, **_: (*x[:2], *size), _resize, spatial=True, homogeneous=True),
+    "depth_to_space": Op(
+        Kind.MOVE,
+        lambda x, block: (x[0], x[1] // block**2, x[2] * block, x[3] * block),
+        _depth_to_space,
+        spatial=True,
+    ),
+    "reshape": Op(Kind.MOVE, lambda x, shape: shape, lambda torch, x, shape: x.reshape([max(d, -1) for d in shape])),
+    "transpose": Op(Kind.MOVE, lambda x, perm: tuple(x[a] for a in perm), lambda torch, x, perm: x.permute(perm)),
+    "concat": Op(
+        Kind.MOVE,
+        lambda *xs, axis: _with(xs[0], axis, sum(x[axis] for x in xs)),
+        lambda torch, *xs, axis: torch.cat(xs, axis),
+        homogeneous=True,
+    ),
+    "slice": Op(
+        Kind.MOVE,
+        lambda x, axis, start, stop, step: _with(x, axis, len(range(start, stop, step))),
+        lambda torch, x, axis, start, stop, step: x[(slice(None),) * axis + (slice(start, stop, step),)],
+        homogeneous=True,
+    ),
+    # With zeros. `pads` has one (before, after) pair for each axis.
+    "pad": Op(
+        Kind.MOVE,
+        lambda x, pads: tuple(d + sum(pair) for d, pair in zip(x, pads, strict=True)),
+        lambda torch, x, pads: torch.nn.functional.pad(x, [n for pair in reversed(pads) for n in pair]),
+        homogeneous=True,
+    ),
+    # NumPy's `take`, with non-negative int32 indices: channel shuffles, embeddings, reflection.
+    "gather": Op(Kind.MOVE, lambda x, i, axis: (*x[:axis], *i, *x[axis + 1 :]), _gather, homogeneous=True),
+}

@@ -1,0 +1,104 @@
+"""Makes one format's file from a captured graph."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from edgekit.data import Preprocessing
+from edgekit.exporters import write_model
+from edgekit.graph import Graph
+from edgekit.manifest import Format, Manifest, Port
+from edgekit.quantize import ports, storage
+from edgekit.quantize.pipeline import Quantizer
+from edgekit.quantize.recipe import Recipe, ResolvedPlan
+from edgekit.quantize.statistics import Statistics
+from edgekit.report.schema import LayerError
+
+Refine = Callable[[Graph], Graph]
+"""Improves a quantized graph's weights, as quantization-aware training does. It must keep the grids."""
+
+
+@dataclass
+class Built:
+    path: Path
+    plan: ResolvedPlan | None = None
+    layers: list[LayerError] = field(default_factory=list)
+
+
+@dataclass
+class Build:
+    name: str
+    graph: Graph
+    recipe: Recipe
+    preprocessing: Preprocessing | None
+    labels: list[str] | None
+    statistics: Statistics | None = None
+    refine: Refine | None = None
+
+    def plain_float(self, format: Format, folder: Path) -> Path:
+        """The float file that others are timed against."""
+        return write_model(self.graph, self._manifest(self.graph, format, Recipe(precision="float32")), folder)
+
+    def file(self, format: Format, folder: Path, within_budget: Callable[[Path], bool] | None = None) -> Built:
+        """With `within_budget`, precision widens until that holds or no wider plan is left."""
+        if self.recipe.precision == "float32":
+            graph = self.graph
+            if self.recipe.storage:
+                graph = storage.store_float_layers(graph, self.statistics, self.recipe.storage)
+            return Built(self._write(self._with_pixels(graph), format, folder))
+
+        assert self.statistics is not None
+        quantizer = Quantizer(self.graph, self.statistics, format, self.recipe)
+        plans = quantizer.plans()
+        for plan in plans:
+            graph = quantizer.simulate(plan)
+            graph = quantizer.lower(self._with_pixels(self.refine(graph) if self.refine else graph))
+            path = self._write(self._with_codes(graph, self.statistics), format, folder)
+            if within_budget is None or plan is plans[-1] or within_budget(path):
+                break
+        resolved = ResolvedPlan(float32=sorted(plan.float32), gated=sorted(plan.gated), price=plan.price)
+        return Built(path, resolved, quantizer.layer_errors(plan))
+
+    def _with_pixels(self, graph: Graph) -> Graph:
+        if self.recipe.input != "uint8":
+            return graph
+        assert self.preprocessing is not None
+        return ports.take_pixels(graph, self.preprocessing.mean, self.preprocessing.std, self.recipe.strict)
+
+    def _with_codes(self, graph: Graph, statistics: Statistics) -> Graph:
+        if self.recipe.input == "int8":
+            graph = ports.take_codes(graph, {x: statistics.span(x) for x in graph.inputs if x in statistics.channels})
+        if self.recipe.output == "int8":
+            real = {port: x for port, x in self.graph.outputs.items() if x in statistics.channels}
+            graph = ports.give_codes(graph, {port: statistics.span(x) for port, x in real.items()})
+        return graph
+
+    def _write(self, graph: Graph, format: Format, folder: Path) -> Path:
+        return write_model(graph, self._manifest(graph, format, self.recipe), folder)
+
+    def _manifest(self, graph: Graph, format: Format, recipe: Recipe) -> Manifest:
+        def port(name: str, tensor_name: str, coded_as: str) -> Port:
+            tensor = graph[tensor_name]
+            described = Port(name=name, shape=tensor.shape, dtype=coded_as if tensor.quant else tensor.dtype)
+            if described.dtype == "int8" and tensor.quant:
+                described.scale, described.zero_point = float(tensor.quant.scale), int(tensor.quant.zero_point) - 128
+            described.pixels = described.dtype == "uint8" and tensor.quant is not None
+            return described
+
+        inputs = [port(x, x, recipe.input) for x in graph.inputs]
+        for described in inputs:
+            if self.statistics and recipe.precision == "int8" and described.name in self.statistics.channels:
+                described.calibrated_range = self.statistics.span(described.name)
+        return Manifest(
+            format=format,
+            model=self.name,
+            precision=recipe.precision,
+            inputs=inputs,
+            outputs=[port(name, x, recipe.output) for name, x in graph.outputs.items()],
+            structure=graph.structure,
+            preprocessing=self.preprocessing.model_dump(mode="json") if self.preprocessing else None,
+            labels=self.labels,
+            symbol_prefix=self.recipe.prefix,
+            cpus=self.recipe.cpu if format == "native" else [],
+            os=self.recipe.os,
+        )

@@ -1,0 +1,107 @@
+"""How the formats differ. Precision choice, ranges, rounding and lowering read this table; exporters only write."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from edgekit.graph import OPS, Graph, Kind, Node, Quant
+from edgekit.graph.quant import LANE_RUN
+
+
+@dataclass(frozen=True)
+class Cycles:
+    """Rough CPU cycles. Only their ratios matter, and being fixed they keep a choice of precision repeatable."""
+
+    per_mac: float
+    per_depthwise_mac: float
+    per_weight: float
+    per_element: float
+
+
+@dataclass(frozen=True)
+class FormatRules:
+    int8_ops: frozenset[str]
+    """Operators with a fast integer kernel."""
+    strict_ops: frozenset[str]
+    """Further operators with a slow one."""
+    float_output_ops: frozenset[str]
+    """Operators whose integer kernel can give floats."""
+    weight_limit: int
+    depthwise_weight_limit: int
+    int8: Cycles
+    float32: Cycles
+    conversion_cycles: float
+    """Per element that passes between float and integer."""
+    channel_grids: bool = False
+    """Activations have a scale and a zero point per channel, and any operator reads any grid."""
+    lane_run: int = 0
+    """Dot products whose sum must fit a 16-bit lane, if any."""
+    fixed_grids: Mapping[str, Quant] = field(default_factory=dict)
+
+    def has_integer_kernel(self, graph: Graph, node: Node) -> bool:
+        computed = graph.activations(node)
+        if not computed or node.op not in self.int8_ops:
+            return False
+        if node.op == "mean" and node.attrs["axes"] != (2, 3) and not self.channel_grids:
+            return False
+        # A table of constants has no measured range; only a single number is exact on a grid of its own.
+        tables = [x for x in node.inputs if x not in computed and graph[x].dtype == "float32" and graph[x].size > 1]
+        exact = node.kind is Kind.WEIGHTED or (self.channel_grids and node.kind is not Kind.MOVE)
+        return exact or not tables
+
+    def limit(self, graph: Graph, node: Node) -> int:
+        return self.depthwise_weight_limit if graph.is_depthwise(node) else self.weight_limit
+
+    def cycles(self, graph: Graph, node: Node, int8: bool) -> float:
+        rates = self.int8 if int8 else self.float32
+        mac = rates.per_depthwise_mac if graph.is_depthwise(node) else rates.per_mac
+        weights = graph[node.inputs[1]].size if node.kind is Kind.WEIGHTED else 0
+        elements = 0 if node.op == "reshape" else max(graph[x].size for x in (node.output, node.inputs[0]))
+        return graph.macs(node) * mac + weights * rates.per_weight + elements * rates.per_element
+
+    def for_strict(self) -> "FormatRules":
+        return replace(self, int8_ops=self.int8_ops | self.strict_ops, float_output_ops=frozenset())
+
+
+_MOVES = frozenset(name for name, op in OPS.items() if op.kind is Kind.MOVE)
+_COMMON = _MOVES | {"conv", "linear", "add", "mul", "clip", "mean", "hardswish", "silu", "sigmoid", "leaky_relu"}
+
+FORMATS = {
+    "onnx": FormatRules(
+        int8_ops=_COMMON,
+        strict_ops=frozenset({"softmax", "matmul"}),
+        float_output_ops=frozenset({"linear"}),
+        # Without VNNI, x86 adds pairs of uint8 × int8 products in 16 bits, and saturates beyond this.
+        weight_limit=64,
+        depthwise_weight_limit=127,
+        int8=Cycles(1 / 36, 1 / 4, 0.06, 0.35),
+        float32=Cycles(1 / 15, 1 / 4, 0.25, 0.35),
+        conversion_cycles=0.6,
+    ),
+    "tflite": FormatRules(
+        int8_ops=_COMMON | {"sub", "tanh"},
+        strict_ops=frozenset({"softmax", "matmul", "maximum", "minimum"}),
+        float_output_ops=frozenset({"linear"}),
+        weight_limit=127,
+        depthwise_weight_limit=127,
+        int8=Cycles(1 / 32, 1 / 5, 0.06, 0.25),
+        float32=Cycles(1 / 15, 1 / 4, 0.25, 0.35),
+        conversion_cycles=0.25,
+        fixed_grids={
+            "sigmoid": Quant.affine(1 / 256),
+            "softmax": Quant.affine(1 / 256),
+            "tanh": Quant.affine(1 / 128, 128),
+        },
+    ),
+    "native": FormatRules(
+        int8_ops=_COMMON | {"sub", "tanh", "gelu"},
+        strict_ops=frozenset(),
+        float_output_ops=frozenset(OPS) - _MOVES,
+        weight_limit=64,
+        depthwise_weight_limit=64,
+        int8=Cycles(1 / 64, 1 / 18, 0.04, 0.08),
+        float32=Cycles(1 / 18, 1 / 9, 0.12, 0.2),
+        conversion_cycles=0.0,
+        channel_grids=True,
+        lane_run=LANE_RUN,
+    ),
+}

@@ -1,0 +1,90 @@
+"""Everything that decides an export's bytes, as TOML."""
+
+import tomllib
+from fnmatch import fnmatchcase
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import tomli_w
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from edgekit.errors import InputError
+from edgekit.manifest import Format
+
+Precision = Literal["int8", "float32"]
+InputType = Literal["float32", "uint8", "int8"]
+OutputType = Literal["float32", "int8"]
+
+FAST_SAMPLES = 48
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Override(_Strict):
+    pattern: str
+    """A shell-style pattern for module paths. It also covers the modules inside those that it matches."""
+    precision: Precision
+
+    def covers(self, module: str) -> bool:
+        return fnmatchcase(module, self.pattern) or fnmatchcase(module, f"{self.pattern}.*")
+
+
+class ResolvedPlan(_Strict):
+    """The choices made for one format, by node name."""
+
+    float32: list[str] = []
+    gated: list[str] = []
+    price: float = Field(gt=0)
+
+
+class Recipe(_Strict):
+    version: Literal[1] = 1
+    to: list[Format] = Field(["onnx", "tflite"], min_length=1)
+    precision: Precision = "int8"
+    storage: str | None = None
+    strict: bool = False
+    input: InputType = "float32"
+    output: OutputType = "float32"
+    max_drop: float | None = Field(None, ge=0)
+    samples: int = Field(200, ge=2, le=10_000)
+    """At most this many samples calibrate."""
+    seed: int = Field(0, ge=0)
+    cpu: list[str] = []
+    os: Literal["linux", "android"] = "linux"
+    prefix: str = Field("model", pattern=r"^[A-Za-z][A-Za-z0-9_]*$")
+    layers: list[Override] = []
+    """Where several match, the last one counts."""
+    plans: dict[Format, ResolvedPlan] = {}
+
+    @classmethod
+    def load(cls, path: str | PathLike[str]) -> Self:
+        try:
+            return cls._checked(tomllib.loads(Path(path).read_text("utf-8-sig")), f"the recipe {path}")
+        except (OSError, UnicodeError, tomllib.TOMLDecodeError) as error:
+            raise InputError(f"cannot read the recipe {path}: {error}") from error
+
+    def with_options(self, **options: Any) -> Self:
+        """Options that are None leave the recipe's own."""
+        return self._checked(self.model_dump() | {k: v for k, v in options.items() if v is not None}, "the options")
+
+    def to_toml(self) -> str:
+        return tomli_w.dumps(self.model_dump(exclude_none=True))
+
+    @classmethod
+    def _checked(cls, fields: dict[str, Any], source: str) -> Self:
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            faults = (
+                f"`{'.'.join(map(str, fault['loc']))}` "
+                + (
+                    "is not a known key"
+                    if fault["type"] == "extra_forbidden"
+                    else f"is {fault['input']!r}: {fault['msg']}"
+                )
+                for fault in error.errors()
+            )
+            raise InputError(f"in {source}, " + "; ".join(faults)) from error

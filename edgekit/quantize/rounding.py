@@ -1,0 +1,83 @@
+"""Error-compensated rounding of weights (Frantar et al., GPTQ, 2023).
+
+Weights are rounded one input at a time. Each rounding error is pushed onto the weights still to come, as far as
+the inputs' covariance shows that they can stand in for it.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from edgekit.graph.quant import LANE_BUDGET, lane_loads
+
+Snap = Callable[[np.ndarray, int], np.ndarray]
+"""Takes the [group, output] weights of one term and the term's index, and returns the nearest allowed values."""
+
+_BLOCK = 64
+_DAMPING = 0.01
+
+
+def compensated(weights: np.ndarray, covariance: np.ndarray | None, snap: Snap) -> np.ndarray:
+    """`weights` is [group, output, term] and `covariance` [group, term, term]. Exact zeros stay zero."""
+    terms = weights.shape[-1]
+    if covariance is None:
+        return np.stack([snap(weights[..., t], t) * (weights[..., t] != 0) for t in range(terms)], -1)
+    order = np.argsort(-np.einsum("gii->i", covariance), kind="stable")
+    spread = _spread(covariance[:, order][:, :, order])
+    pending = np.ascontiguousarray(weights[..., order].swapaxes(1, 2), np.float32)
+    kept, result = pending != 0, np.empty_like(weights)
+    for start in range(0, terms, _BLOCK):
+        stop = min(start + _BLOCK, terms)
+        errors = np.empty_like(pending[:, start:stop])
+        for t in range(start, stop):
+            wanted = pending[:, t] - (spread[:, None, start:t, t] @ errors[:, : t - start])[:, 0]
+            result[..., order[t]] = snap(wanted * kept[:, t], order[t]) * kept[:, t]
+            errors[:, t - start] = wanted - result[..., order[t]]
+        pending[:, stop:] -= spread[:, start:stop, stop:].swapaxes(1, 2) @ errors
+    return result
+
+
+def _spread(covariance: np.ndarray) -> np.ndarray:
+    """Row t: the share of term t's error that each later term takes back."""
+    matrix = torch.tensor(covariance, dtype=torch.float64)
+    diagonal = matrix.diagonal(dim1=1, dim2=2)
+    diagonal += _DAMPING * diagonal.mean(1, keepdim=True) + 1e-30
+    # The upper Cholesky factor of the inverse, from one factorization of the matrix with its order reversed.
+    upper = torch.linalg.cholesky(matrix.flip(1, 2)).flip(1, 2)
+    inverse = torch.linalg.solve_triangular(upper, torch.eye(len(upper[0]), dtype=upper.dtype), upper=True)
+    return (inverse / inverse.diagonal(dim1=1, dim2=2)[..., None]).float().numpy()
+
+
+def round_to_integers(
+    weights: np.ndarray,
+    covariance: np.ndarray | None,
+    limit: int,
+    least_scale: np.ndarray,
+    lane_order: np.ndarray | None = None,
+    lane_run: int = 0,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Codes within ±limit, and a scale of at least `least_scale` for each [group, output].
+
+    With `lane_order`, the terms in the order that a kernel takes them, runs of `lane_run` also keep within the budget
+    of a 16-bit lane.
+    """
+    scale = np.maximum(np.abs(weights).max(-1) / limit, least_scale)
+    if lane_order is None:
+        scale = scale.astype(np.float32)
+        return compensated(weights / scale[..., None], covariance, lambda w, _: np.rint(w).clip(-limit, limit)), scale
+
+    loads = lane_loads(weights[..., lane_order], lane_run)
+    scale = np.maximum(scale, loads.max((-2, -1)) / (LANE_BUDGET - 1)).astype(np.float32)
+    position = np.argsort(lane_order)
+    lanes = position // (4 * lane_run) * 2 + position % 4 // 2
+    left = np.full((lanes.max() + 1, 2, *scale.shape), LANE_BUDGET, np.float32)
+
+    def within_budget(wanted: np.ndarray, term: int) -> np.ndarray:
+        below, above = left[lanes[term]]
+        codes = np.rint(wanted).clip(-np.minimum(below, limit), np.minimum(above, limit))
+        below += codes.clip(max=0)
+        above -= codes.clip(min=0)
+        return codes
+
+    return compensated(weights / scale[..., None], covariance, within_budget), scale

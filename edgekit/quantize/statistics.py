@@ -1,0 +1,200 @@
+"""One pass over the calibration samples, forwards and backwards, that serves every format.
+
+The backward pass starts from a random direction at the outputs, drawn so that half the squared product of a
+tensor's gradient and any small error in it is, on average, what that error costs: KL divergence for a confident
+classifier, and otherwise noise over signal power.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+
+from edgekit.data import IndexedData
+from edgekit.errors import InputError
+from edgekit.graph import Graph, Kind, Node
+from edgekit.progress import track
+from edgekit.quantize.executor import Executor
+
+_KEPT_PEAKS = 12
+_PATCHES_PER_SAMPLE = 192
+_MAX_COVARIANCE_ELEMENTS = 2560**2
+_BATCH_ELEMENTS = 32_000_000
+_MAX_BATCH = 32
+
+
+class ChannelStatistics:
+    """Of one activation. Samples fall into two folds, so that a range found on one can be tried on the other."""
+
+    def __init__(self, channels: int) -> None:
+        self.peaks = np.zeros((2, 2, _KEPT_PEAKS, channels), np.float32)
+        """[fold, side, rank, channel]: the samples' farthest values below zero (side 0) and above, as magnitudes."""
+        self.pulls = np.zeros_like(self.peaks)
+        """For each peak, the first-order effect on the output of clipping that sample at half the peak."""
+        self.gain = np.zeros(channels)
+        """Summed over samples: the squared gradients of the channel's non-zero values."""
+
+    def add(self, values: torch.Tensor, gradient: torch.Tensor, fold: int) -> None:
+        """Both are [sample, position, channel]."""
+        self.gain += (gradient * values.sign()).square_().sum((0, 1)).numpy()
+        for side, peak in enumerate((-values.amin(1).clamp_(max=0), values.amax(1).clamp_(min=0))):
+            if not peak.any():
+                continue
+            half = peak[:, None] / 2
+            beyond = (values - half).clamp_(min=0) if side else (values + half).clamp_(max=0)
+            peaks = np.concatenate([self.peaks[fold, side], peak.numpy()])
+            pulls = np.concatenate([self.pulls[fold, side], beyond.mul_(gradient).sum(1).numpy()])
+            top = np.argpartition(-peaks, _KEPT_PEAKS, axis=0)[:_KEPT_PEAKS]
+            self.peaks[fold, side], self.pulls[fold, side] = (np.take_along_axis(v, top, 0) for v in (peaks, pulls))
+
+
+class PatchStatistics:
+    """Of the inputs that one layer's weights multiply, as [group, term] in the order of the weight's own axes."""
+
+    def __init__(self, groups: int, terms: int) -> None:
+        self.count = 0
+        self._origin, self._sum, self._squares = (torch.zeros(groups, terms) for _ in range(3))
+        fits = groups * terms**2 <= _MAX_COVARIANCE_ELEMENTS
+        self._products = torch.zeros(groups, terms, terms) if fits else None
+
+    def add(self, patches: torch.Tensor) -> None:
+        """[group, patch, term]"""
+        if not self.count:
+            self._origin = patches.mean(1)  # sums taken near the mean keep their precision
+        patches = patches - self._origin[:, None]
+        self.count += patches.shape[1]
+        self._sum += patches.sum(1)
+        self._squares += patches.square().sum(1)
+        if self._products is not None:
+            self._products.baddbmm_(patches.mT, patches)
+
+    @property
+    def mean(self) -> np.ndarray:
+        return (self._origin + self._sum / self.count).numpy()
+
+    @property
+    def variance(self) -> np.ndarray:
+        return (self._squares / self.count - (self._sum / self.count) ** 2).clamp(min=0).numpy()
+
+    @property
+    def covariance(self) -> np.ndarray | None:
+        """None for a layer too wide to keep one."""
+        if self._products is None:
+            return None
+        offset = self._sum / self.count
+        return (self._products / self.count - offset[:, :, None] * offset[:, None]).numpy()
+
+
+@dataclass
+class Statistics:
+    samples: int
+    channels: dict[str, ChannelStatistics]
+    patches: dict[str, PatchStatistics]
+    """By the name of the layer."""
+
+    def gain(self, tensor: str) -> np.ndarray:
+        """The cost at the output of independent noise of variance 1 in each channel."""
+        return self.channels[tensor].gain / (2 * self.samples)
+
+    def span(self, tensor: str) -> tuple[float, float]:
+        below, above = self.channels[tensor].peaks.max((0, 2, 3))
+        return -float(below), float(above)
+
+
+def batch_size(graph: Graph) -> int:
+    """As many samples as keep the activations of one pass within a few hundred megabytes."""
+    fixed = graph[graph.inputs[0]].shape[0]
+    elements = sum(graph[node.output].size for node in graph.nodes)
+    return fixed if fixed > 0 else int(np.clip(_BATCH_ELEMENTS // max(elements, 1), 1, _MAX_BATCH))
+
+
+def gather(graph: Graph, data: IndexedData, seed: int = 0) -> Statistics:
+    executor, random = Executor(graph), torch.Generator().manual_seed(seed)
+    tensors = {x: t for x, t in graph.tensors.items() if t.data is None and t.dtype == "float32"}
+    layers = [node for node in graph.nodes if node.kind is Kind.WEIGHTED]
+    readers = graph.consumers()
+    statistics = Statistics(
+        len(data),
+        {x: ChannelStatistics(tensor.channels) for x, tensor in tensors.items()},
+        {
+            node.output: PatchStatistics(node.attrs.get("groups", 1), graph[node.inputs[1]].values[0].size)
+            for node in layers
+        },
+    )
+    directions = _OutputDirections(executor.predict(data.take(slice(8)).inputs), random)
+    pending: dict[str, torch.Tensor] = {}
+
+    def record(fold: int, name: str, gradient: torch.Tensor) -> None:
+        axis, channels = tensors[name].channel_axis, tensors[name].channels
+        rows = len(gradient) if len(tensors[name].shape) > 1 and tensors[name].shape[0] == -1 else 1
+        values, gradient = (v.movedim(axis, -1).reshape(rows, -1, channels) for v in (pending.pop(name), gradient))
+        statistics.channels[name].add(values, gradient, fold)
+
+    def observe(fold: int, name: str, value: torch.Tensor) -> None:
+        if name in tensors:
+            pending[name] = value.detach()
+            (value if value.requires_grad else value.requires_grad_()).register_hook(partial(record, fold, name))
+        for layer in readers[name]:
+            if layer.kind is Kind.WEIGHTED:
+                statistics.patches[layer.output].add(_patches(graph, layer, value.detach(), random))
+
+    size = min(batch_size(graph), max(len(data) // 2, graph[graph.inputs[0]].shape[0], 1))
+    for index, start in enumerate(track(range(0, max(len(data) - len(data) % size, 1), size), "Calibrating")):
+        batch = data.take(slice(start, start + size))
+        feeds = {x: torch.tensor(values) for x, values in zip(graph.inputs, batch.inputs, strict=True)}
+        with torch.enable_grad():
+            outputs = executor.run(feeds, [*graph.outputs.values()], partial(observe, index % 2))
+            if not all(y.isfinite().all() for y in outputs):
+                raise InputError(f"the float model gives NaN or infinity for one of {', '.join(batch.names)}")
+            real = [(y, directions.draw(i, y.detach())) for i, y in enumerate(outputs) if y.requires_grad]
+            torch.autograd.backward([y for y, _ in real], [direction for _, direction in real])
+        for name in [*pending]:  # nothing differentiable reads these
+            record(index % 2, name, torch.zeros_like(pending[name]))
+    return statistics
+
+
+def _patches(graph: Graph, layer: Node, x: torch.Tensor, random: torch.Generator) -> torch.Tensor:
+    """A random choice of the patches that the layer reads, as [group, patch, term]."""
+    if layer.op == "linear":
+        rows = x.reshape(-1, x.shape[-1])
+        return rows[torch.randperm(len(rows), generator=random)[: len(x) * _PATCHES_PER_SAMPLE]][None]
+    height, width = graph[layer.output].shape[2:]
+    chosen = torch.randperm(height * width, generator=random)[:_PATCHES_PER_SAMPLE]
+    places = []
+    for axis, position in enumerate((chosen // width, chosen % width)):
+        taps = torch.arange(graph[layer.inputs[1]].shape[2 + axis]) * layer.attrs["dilation"][axis]
+        places.append(position[:, None] * layer.attrs["stride"][axis] - layer.attrs["pads"][axis] + taps)
+    rows, columns = places[0][:, :, None], places[1][:, None, :]
+    inside = (rows >= 0) & (rows < x.shape[2]) & (columns >= 0) & (columns < x.shape[3])
+    picked = x.permute(0, 2, 3, 1)[:, rows.clamp(0, x.shape[2] - 1), columns.clamp(0, x.shape[3] - 1)]
+    patches = (picked * inside[..., None]).movedim(-1, 2)
+    return patches.reshape(len(x) * len(chosen), layer.attrs["groups"], -1).transpose(0, 1)
+
+
+class _OutputDirections:
+    def __init__(self, examples: Sequence[np.ndarray], random: torch.Generator) -> None:
+        self._random = random
+        outputs = [torch.tensor(y).float() for y in examples]
+        scores = outputs[0].flatten(1) if outputs[0].ndim > 1 else outputs[0][:, None]
+        is_row = len(outputs) == 1 and outputs[0].shape[1:2] == scores.shape[1:] and scores.shape[1] > 1
+        self._classifies = is_row and bool(scores.softmax(1).amax(1).mean() > 0.1 + 1 / scores.shape[1])
+        self._weights = [(2 / (_slice_power(y) * y[0].numel() * len(outputs))).sqrt() for y in outputs]
+
+    def draw(self, index: int, output: torch.Tensor) -> torch.Tensor:
+        signs = torch.randint(0, 2, output.shape, generator=self._random) * 2.0 - 1
+        if not self._classifies:
+            return signs * self._weights[index]
+        probabilities = output.softmax(1)
+        noise = signs * probabilities.sqrt()
+        return noise - probabilities * noise.sum(1, keepdim=True)  # its covariance is the softmax's Fisher matrix
+
+
+def _slice_power(output: torch.Tensor) -> torch.Tensor:
+    """The power of the faintest slice through each element, so that scores beside box coordinates count too."""
+    squares = output.square()
+    power = overall = squares.mean().clamp(min=1e-30)
+    for axis in range(1, output.ndim):
+        power = torch.minimum(power, squares.mean([a for a in range(output.ndim) if a != axis], keepdim=True)[0])
+    return power.clamp(min=overall * 1e-7)

@@ -1,0 +1,87 @@
+"""Puts each integer layer's weights on a grid, and corrects its bias for their mean error."""
+
+from collections import Counter
+from collections.abc import Collection
+
+import numpy as np
+
+from edgekit.graph import Graph, Kind, Node, Quant
+from edgekit.progress import track
+from edgekit.quantize import storage
+from edgekit.quantize.formats import FormatRules
+from edgekit.quantize.statistics import PatchStatistics, Statistics
+
+_BIAS_CODES = 2**23
+"""Keeps a bias exact in float32, and far from overflowing its accumulator."""
+
+
+def shared_layers(graph: Graph) -> list[Node]:
+    layers = [node for node in graph.nodes if node.kind is Kind.WEIGHTED]
+    uses = Counter(node.inputs[1] for node in layers)
+    return [node for node in layers if uses[node.inputs[1]] > 1]
+
+
+def round_weights(
+    graph: Graph, statistics: Statistics, rules: FormatRules, float32: Collection[str], form: str | None
+) -> Graph:
+    """Every layer gets constants of its own. Layers that shared a weight get equal codes, which files store once."""
+    graph, shared = graph.copy(), shared_layers(graph)
+    for index, node in enumerate(track(graph.nodes[:], "Rounding weights")):
+        if node.kind is Kind.WEIGHTED and node.output not in float32:
+            graph.module = node.module
+            weight, quant, bias = _round_layer(
+                graph, node, statistics.patches[node.output], rules, form, node in shared
+            )
+            inputs = (node.inputs[0], graph.constant(weight, quant), graph.constant(bias))
+            graph.nodes[index] = Node(node.op, inputs, node.output, node.attrs, node.clip)
+    return graph.pruned()
+
+
+def _round_layer(
+    graph: Graph, node: Node, patches: PatchStatistics, rules: FormatRules, form: str | None, shared: bool
+) -> tuple[np.ndarray, Quant, np.ndarray]:
+    source, weight, bias = graph[node.inputs[0]].grid, graph[node.inputs[1]].values, graph[node.inputs[2]].values
+    groups, taps = node.attrs.get("groups", 1), weight[0, 0].size
+    factor = np.ones((groups, weight.shape[1]), np.float32)
+    if source.factor is not None:
+        factor = source.factor.reshape(factor.shape)
+    by_term = factor.repeat(taps, 1)
+    exact = weight.reshape(groups, -1, by_term.shape[1])
+
+    # A nearly dead channel must not get a scale so fine that its bias, or its multiplier, leaves the kernels' range.
+    result = graph[node.output].quant
+    largest = np.maximum(np.abs(bias), 1e-12 if result is None else result.step.ravel())
+    least_scale = (largest / (source.scale * _BIAS_CODES)).reshape(groups, -1)
+
+    dense = rules.lane_run and not graph.is_depthwise(node) and weight.shape[1] >= 4
+    codes, scale = storage.round_for_int8(
+        exact * by_term[:, None],
+        None if shared else trusted_covariance(patches, by_term),
+        form if not node.attrs.get("derived") else None,
+        limit=rules.limit(graph, node),
+        least_scale=least_scale,
+        lane_order=np.arange(weight[0].size).reshape(-1, taps).T.ravel() if dense else None,
+        lane_run=rules.lane_run,
+    )
+    trailing = [1] * (weight.ndim - 2)
+    inverse = None
+    if source.factor is not None:
+        inverse = (
+            (1 / factor).repeat(len(weight) // groups if groups > 1 else 1, 0).reshape(-1, weight.shape[1], *trailing)
+        )
+    quant = Quant.symmetric(scale.reshape(-1, 1, *trailing), 127, inverse)
+    rounded = quant.dequantize(codes.reshape(weight.shape))
+    drift = np.einsum("got,gt->go", rounded.reshape(exact.shape) - exact, patches.mean)
+    return rounded, quant, bias - drift.ravel()
+
+
+def trusted_covariance(patches: PatchStatistics, factor: np.ndarray | float = 1.0) -> np.ndarray | None:
+    """Of the inputs over their factors. The fewer patches there were for each term, the less correlation is kept."""
+    if (covariance := patches.covariance) is None:
+        return None
+    terms = covariance.shape[-1]
+    factor = np.broadcast_to(factor, covariance.shape[:2])
+    covariance /= factor[:, :, None] * factor[:, None]
+    diagonal = np.einsum("gii->gi", covariance)
+    diagonal += terms / (terms + patches.count) * (diagonal + diagonal.mean(1, keepdims=True)) / 2
+    return covariance

@@ -1,0 +1,45 @@
+"""Collects the nodes and initializers of one ONNX graph."""
+
+from collections.abc import Collection
+from itertools import count
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import ArrayLike
+from onnx import helper, numpy_helper
+
+
+class Builder:
+    def __init__(self, port_names: Collection[str]) -> None:
+        self.nodes: list[onnx.NodeProto] = []
+        self.initializers: list[onnx.TensorProto] = []
+        self.opset = 13
+        """The lowest with per-channel scales. Raise it before using anything newer."""
+        self.module = ""
+        """The user's module that the next nodes belong to."""
+        # Values are named often and read by nobody, so their names are short.
+        self._names = (name for n in count() if (name := f"v{n:x}") not in port_names)
+        self._constants: dict[tuple[Any, ...], str] = {}
+
+    def constant(self, values: ArrayLike, dtype: Any = None) -> str:
+        """Equal constants are stored once."""
+        array = np.asarray(values, dtype)
+        key = (array.dtype.str, array.shape, array.tobytes())
+        if key not in self._constants:
+            self._constants[key] = next(self._names)
+            self.initializers.append(numpy_helper.from_array(array, self._constants[key]))
+        return self._constants[key]
+
+    def integers(self, values: ArrayLike) -> str:
+        return self.constant(values, np.int64)
+
+    def node(self, op_type: str, *inputs: str, output: str | None = None, **attributes: Any) -> str:
+        output = output or next(self._names)
+        # Runtimes fuse these two into their neighbours, so only the neighbours need a name.
+        name = None if op_type in ("QuantizeLinear", "DequantizeLinear") else f"{self.module}#{len(self.nodes)}"
+        self.nodes.append(helper.make_node(op_type, inputs, [output], name, **attributes))
+        return output
+
+    def cast(self, x: str, dtype: Any) -> str:
+        return self.node("Cast", x, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))

@@ -1,0 +1,67 @@
+"""Short ways from a small module to a graph, to files, and to their outputs."""
+
+import numpy as np
+import torch
+from torch import nn
+
+import edgekit
+from edgekit.capture import capture
+from edgekit.data import open_data
+from edgekit.jobs.build import Build
+from edgekit.quantize.recipe import Recipe
+from edgekit.quantize.statistics import gather
+
+STOCK_FORMATS = ["onnx", "tflite"]
+
+
+class Lambda(nn.Module):
+    """`Lambda(lambda m, x: m.conv(x) + x, conv=...)`"""
+
+    def __init__(self, function, **layers):
+        super().__init__()
+        self.function = function
+        for name, layer in layers.items():
+            setattr(self, name, layer)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def noise(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def trained_norm(channels, gains=(0.5, 1.5)):
+    norm = nn.BatchNorm2d(channels).eval()
+    with torch.no_grad():
+        for values, span in ((norm.weight, gains), (norm.bias, (-1, 1)), (norm.running_mean, (-0.3, 0.3))):
+            values.uniform_(*span)
+        norm.running_var.uniform_(0.2, 1)
+    return norm
+
+
+def predict(module, x):
+    with torch.no_grad():
+        return [y.numpy() for y in torch.utils._pytree.tree_leaves(module.eval()(torch.tensor(x)))]
+
+
+def prepare(module, x, **recipe):
+    """A `Build`, calibrated on `x` unless it is for float32."""
+    build = Build("test", capture(module, [x]), Recipe(**recipe), None, None)
+    if build.recipe.precision == "int8":
+        build.statistics = gather(build.graph, open_data(x))
+    return build
+
+
+def run_file(build, format, folder, x):
+    return edgekit.load(build.file(format, folder).path).run([x])
+
+
+def relative_error(actual, expected):
+    assert actual.shape == expected.shape
+    return np.abs(actual - expected).max() / np.abs(expected).max()
+
+
+def snr_db(actual, expected):
+    assert actual.shape == expected.shape
+    return 10 * np.log10(np.square(expected).sum() / max(np.square(actual - expected).sum(), 1e-30))
