@@ -41,6 +41,8 @@ class Data(ABC):
     count: int | None
     sample_shapes: tuple[tuple[int, ...], ...]
     """Each input's shape, without the batch axis."""
+    dtypes: tuple[np.dtype, ...]
+    """Each input's type in a batch."""
     labelled: bool
     classes: list[str] | None
     preprocessing: Preprocessing | None
@@ -93,6 +95,10 @@ class IndexedData(Data):
         self.source = source
         self.count = columns[0].shape[0]
         self.sample_shapes = tuple(tuple(column.shape[1:]) for column in columns)
+        self.dtypes = tuple(
+            np.dtype(np.float32) if preprocessing or column.dtype.kind == "f" else column.dtype.newbyteorder("=")
+            for column in columns
+        )
         self.labelled = labels is not None
         self.classes = labels.classes if labels else None
         self.preprocessing = preprocessing

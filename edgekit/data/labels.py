@@ -95,10 +95,9 @@ def _number(found: list[str], classes: Classes, source: str) -> tuple[list[int],
         return [imagenet[name] for name in found], names or imagenet_labels(), []
     # Numbers are positions only where they cannot be the names of other positions.
     numbers = [int(float(name)) for name in found if _is_class_number(name)]
-    if len(numbers) == len(found) and not any(matches):
-        if count is None or max(numbers) < count:
-            notes = [] if numbers == sorted(numbers) else [f"{source}: labels are taken as class numbers, from 0"]
-            return numbers, names or [str(i) for i in range(count or max(numbers) + 1)], notes
+    if len(numbers) == len(found) and not any(matches) and max(numbers) < (count or MAX_CLASSES):
+        notes = [] if numbers == sorted(numbers) else [f"{source}: labels are taken as class numbers, from 0"]
+        return numbers, names or [str(i) for i in range(count or max(numbers) + 1)], notes
     if names:
         unknown = [(name, match) for name, match in zip(found, matches, strict=True) if len(match) != 1]
         name, match = min(unknown, key=lambda pair: _is_class_number(pair[0]))  # among numbers, a word is at fault

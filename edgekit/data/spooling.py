@@ -40,9 +40,7 @@ def _fill(files: Sequence[IO[bytes]], data: Data, limit: int, random: np.random.
     seen = 0
     total = None if data.count is None else -(-data.count // _BATCH_SIZE)
     for batch in track(data.raw_batches(_BATCH_SIZE), f"Reading {data.source}", total):
-        dtypes = dtypes or [values.dtype for values in batch.inputs]
-        if dtypes != [values.dtype for values in batch.inputs]:
-            raise InputError(f"{data.source}: the type of the values changes near {batch.names[0]}")
+        dtypes = [values.dtype for values in batch.inputs]
         for row, name in enumerate(batch.names):
             slot = seen if seen < limit else int(random.integers(seen + 1))
             seen += 1

@@ -26,6 +26,7 @@ class StreamData(Data):
         self._started: Iterator[Any] | None = itertools.chain(peeked, started)
         first = open_batch(peeked[0], "batch 0")
         self.sample_shapes = first.sample_shapes
+        self.dtypes = first.dtypes
         self.labelled = first.labelled
         self.classes = None
         self.preprocessing = first.preprocessing
@@ -54,7 +55,7 @@ class StreamData(Data):
             part = self._open_batch(batch, f"batch {number}")
             if part.sample_shapes != self.sample_shapes:
                 raise InputError(f"batch {number} has samples of shape {part.sample_shapes}, not {self.sample_shapes}")
-            if (part.labelled, part.holds_images) != (self.labelled, self.holds_images):
+            if (part.labelled, part.holds_images, part.dtypes) != (self.labelled, self.holds_images, self.dtypes):
                 raise InputError(f"batch {number} differs from the first in its type, or in having labels")
             yield part
 

@@ -1,0 +1,97 @@
+import copy
+import json
+
+import numpy as np
+import pytest
+import torch
+from sklearn.datasets import load_digits
+from torch import nn
+from typer.testing import CliRunner
+
+import edgekit
+from edgekit.cli import create_app
+from edgekit.models import resolve
+
+FACTORY = """
+from torch import nn
+
+def build():
+    return nn.Sequential(
+        nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10)
+    )
+"""
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """The digits, and a checkpoint trained on them."""
+    folder = tmp_path_factory.mktemp("digits")
+    x, y = load_digits(return_X_y=True)
+    np.savez(folder / "digits.npz", x_train=x[:1400] / 16, y_train=y[:1400], x_test=x[1400:] / 16, y_test=y[1400:])
+    (folder / "net.py").write_text(FACTORY)
+    edgekit.train(f"{folder}/net.py:build", folder / "digits.npz", folder / "dense", lr=0.01, augment="none")
+    return folder
+
+
+def command(folder, options):
+    arguments = f"prune {folder}/dense -o {folder}/out " + options.replace("DATA", f"{folder}/digits.npz")
+    return CliRunner().invoke(create_app(), arguments.split())
+
+
+def test_gradual_pruning_reaches_a_sparsity_that_one_shot_cannot(folder):
+    one_shot = command(folder, "--sparsity 0.9 --data DATA")
+    assert one_shot.exit_code == 1
+    assert "FAILED" in one_shot.output
+    gradual = command(folder, "--sparsity 0.9 --data DATA --val DATA --epochs 20 --lr 0.01 --augment none --json")
+    assert gradual.exit_code == 0
+    assert json.loads(gradual.stdout)["accuracy"]["samples"] == 397
+    for layer in resolve(folder / "out").module[::2]:
+        assert float((layer.weight == 0).float().mean()) == pytest.approx(0.9, abs=1e-3)
+
+
+def test_the_methods_compose_and_reload(folder):
+    options = {"channels": 0.25, "rank": 16, "share": ["2,4"], "pattern": "2:4", "exclude": ["6"], "augment": "none"}
+    result = edgekit.prune(folder / "dense", folder / "all", data=folder / "digits.npz", epochs=15, lr=0.01, **options)
+    assert [step.method for step in result.steps] == ["channels", "factors", "sharing", "weights"]
+    assert result.accuracy.top1 > 85
+    reloaded = resolve(result.checkpoint).module
+    assert reloaded[2][0].weight is reloaded[4][0].weight
+    assert reloaded[2][0].weight.shape == (16, 48)
+    assert (reloaded[2][0].weight.reshape(-1, 4) != 0).sum(1).max() == 2
+    torch.testing.assert_close(reloaded.state_dict(), result.module.state_dict())
+
+
+def test_a_model_that_is_no_classifier_is_tuned_towards_its_original(tmp_path):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv1d(4, 32, 3), nn.ReLU(), nn.Conv1d(32, 4, 3)).train()
+    before, x = copy.deepcopy(model.state_dict()), torch.randn(200, 4, 16)
+    blind, tuned = (
+        edgekit.prune(model, tmp_path, val=x[150:], sparsity=0.7, **options).accuracy.outputs[0].snr_db
+        for options in ({}, {"data": x[:150], "steps": 100, "lr": 0.01, "augment": "none"})
+    )
+    assert tuned > blind + 2
+    assert model.training
+    torch.testing.assert_close(model.state_dict(), before)
+
+
+def test_random_weights_are_still_known_as_such(tmp_path):
+    edgekit.prune("lenet", tmp_path, sparsity=0.5)
+    assert resolve(tmp_path).random_weights
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("", "say what to remove"),
+        ("--heads 0.5", "need --data"),
+        ("--heads 0.5 --data DATA", "no heads"),
+        ("--channels 0.5", "input of"),
+        ("--channels 0.5 --input-shape 1,63", "(1, 63)"),
+        ("--channels 0.5 --macs 0.5 --data DATA", "not both"),
+        ("--sparsity 0.5 --max-drop 1", "--max-drop needs"),
+    ],
+)
+def test_bad_input(folder, options, message):
+    result = command(folder, options)
+    assert result.exit_code == 2
+    assert message in result.output
