@@ -13,6 +13,7 @@ from edgekit.data import IndexedData
 from edgekit.errors import InputError
 from edgekit.models.untrained import seeded, settle
 from edgekit.progress import console
+from edgekit.report.schema import Report
 from edgekit.training import History, Samples, Schedule, Supervised, binary_connect, estimates, to_adder, top1
 from edgekit.training.run import FINE_TUNING, FROM_SCRATCH, Run, Training, hold_out, plan
 from edgekit.training.setup import Learner, Model
@@ -34,6 +35,9 @@ def train(
     val: Any = None,
     method: str = "float",
     all_layers: bool = False,
+    to: str | Sequence[str] | None = None,
+    strict: bool = False,
+    recipe: str | Path | None = None,
     weights: str | Path | None = None,
     scratch: bool = False,
     width: float | None = None,
@@ -51,13 +55,26 @@ def train(
     estimate: estimates.Method | None = None,
     rounds: int = 5,
     seed: int = 0,
-) -> Training:
+) -> Training | Report:
     """Train a copy of `model` on `data`, and write the checkpoint `out`. Called again after a kill, it goes on.
 
     The `holdout` share of `data` chooses the epoch to keep. `val` is only reported on.
+    The method "qat" needs no labels. It writes int8 files into `out` and returns their report, as `export` does.
     """
+    pace = {"epochs": epochs, "steps": steps, "batch_size": batch_size, "augment": augment, "seed": seed}
+    pace |= {"optimizer": optimizer, "lr": lr, "weight_decay": weight_decay}
+    if method == "qat":
+        if any((all_layers, scratch, width, channels, size, labels, estimate)):
+            raise InputError("qat takes the model as it is: it has no use for the options that change or retrain it")
+        from edgekit.jobs.train_quantized import train_quantized  # training alone needs no exporter or runtime
+
+        return train_quantized(model, data, out, val, weights, to, strict, recipe, holdout, pace)
     if method not in METHODS:
-        raise InputError(f"unknown method {method!r}; there are {', '.join(METHODS)}")
+        raise InputError(f"unknown method {method!r}; there are {', '.join(METHODS)} and qat")
+    if to or strict or recipe:
+        raise InputError(
+            "to, strict and recipe apply to the method qat only: other methods write a checkpoint to export"
+        )
     run = Run.start(out)
     with ExitStack() as stack:
         learner = Learner.open(model, weights, scratch, width, channels, size, seed)
@@ -65,18 +82,7 @@ def train(
         judged = learner.open_val(val, stack)
         for note in learner.notes:
             console.print(note, markup=False, highlight=False)
-        schedule = plan(
-            opened,
-            (FROM_SCRATCH if learner.from_scratch else FINE_TUNING) | METHODS[method],
-            epochs=epochs,
-            steps=steps,
-            batch_size=batch_size,
-            optimizer=optimizer,
-            lr=lr,
-            weight_decay=weight_decay,
-            augment=augment,
-            seed=seed,
-        )
+        schedule = plan(opened, (FROM_SCRATCH if learner.from_scratch else FINE_TUNING) | METHODS[method], **pace)
 
         def one_round(seen: IndexedData, unseen: IndexedData) -> float:
             module = copy.deepcopy(learner.module)

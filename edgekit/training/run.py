@@ -104,12 +104,15 @@ class Run:
             return fit(objective, seen, schedule, None, self.next_snapshot())
         return fit(objective, seen, schedule, lambda model: top1(model, held), self.next_snapshot())
 
+    def forget_snapshots(self) -> None:
+        for snapshot in self.snapshots if is_main_process() else ():
+            snapshot.unlink(missing_ok=True)
+
     def finish(self, module: nn.Module, held: Samples | None, val: Samples | None, **findings: Any) -> Training:
         """Store the checkpoint first: nothing after this point may lose the training."""
         if is_main_process():
             save_checkpoint(module, self.checkpoint)
-            for snapshot in self.snapshots:
-                snapshot.unlink(missing_ok=True)
+        self.forget_snapshots()
         result = Training(
             model=card_of(module).name,
             checkpoint=self.checkpoint,

@@ -152,7 +152,8 @@ def test_two_processes_train_the_model_that_one_does(digits, tmp_path):
     one = edgekit.train(f"{tmp_path}/net.py:make", digits, tmp_path / "one", **options)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    launch = f"-m accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_ip 127.0.0.1 --main_process_port {port}"
+    launch = "-m accelerate.commands.launch --multi_gpu --num_processes 2"
+    launch += f" --main_process_ip 127.0.0.1 --main_process_port {port}"
     job = f"-m edgekit train net.py:make --data {digits} -o two --json"
     command = [sys.executable, *launch.split(), *job.split(), *(f"--{k}={v}" for k, v in options.items())]
     loopback = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}

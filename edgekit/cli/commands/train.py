@@ -13,10 +13,15 @@ def train(
     data: Annotated[Path, typer.Option(help="A folder with a subfolder of images per class, a CSV, .npz or IDX.")],
     out: shared.Out,
     val: shared.Val = None,
-    method: Annotated[str, typer.Option(help="float, adder, binary or binary-stochastic.")] = "float",
+    method: Annotated[
+        str, typer.Option(help="float, adder, binary, binary-stochastic, or qat, which writes int8 files.")
+    ] = "float",
     all_layers: Annotated[
         bool, typer.Option("--all-layers", help="Make the first and last layers adder or binary too.")
     ] = False,
+    to: Annotated[str | None, typer.Option(help="For qat: the formats, as for export.")] = None,
+    strict: Annotated[bool, typer.Option("--strict", help="For qat: allow no float arithmetic.")] = False,
+    recipe: Annotated[Path | None, typer.Option(help="For qat: an export recipe.")] = None,
     labels: Annotated[Path | None, typer.Option(help="A text file with one class name on each line.")] = None,
     estimate: Annotated[
         str | None, typer.Option(help="Also estimate accuracy by retraining: holdout, kfold or bootstrap.")

@@ -1,0 +1,127 @@
+"""Quantization-aware training of a quantized graph, on the grids that its file will have."""
+
+from collections import Counter
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils._pytree import tree_leaves
+
+from edgekit.errors import InputError
+from edgekit.graph import Graph, Kind, Node
+from edgekit.graph.quant import LANE_BUDGET, LANE_RUN, lane_loads
+from edgekit.quantize.executor import Executor, fake_quantize
+from edgekit.training.distillation import soft_target_loss
+from edgekit.training.objective import Inputs, Objective, frozen
+from edgekit.training.samples import Samples
+from edgekit.training.scores import device_of, evaluating
+
+_FLOAT_STEP = 1 / 127  # of a channel's largest weight: the pace of a layer that has no grid
+_BIAS_PACE = 0.1  # of the output's step, for each step that a weight moves
+_LABEL_SHARE = 0.5
+
+
+class _Movable(nn.Module):
+    """A constant plus a learned move. Moves count in steps of a grid, so that one learning rate suits every layer."""
+
+    start: Tensor
+    step: Tensor
+    limit: Tensor
+
+    def __init__(self, start: np.ndarray, step: np.ndarray, limit: np.ndarray | float = np.inf) -> None:
+        super().__init__()
+        for name, values in {"start": start, "step": step, "limit": limit}.items():
+            self.register_buffer(name, torch.tensor(values, dtype=torch.float32))
+        self.move = nn.Parameter(torch.zeros(start.shape))
+
+    def forward(self) -> Tensor:
+        return (self.start + self.move * self.step).clamp(-self.limit, self.limit)
+
+
+class QuantizedModel(nn.Module):
+    """Runs a quantized graph with trainable weights and biases. Gradients pass straight through each rounding.
+
+    What makes the file small or safe is kept: zeros stay zero, and no code outgrows its channel's largest. Weights
+    that are shared, or fitted to a native kernel's 16-bit lanes, stay as they are. So do all, with `biases_only`.
+    """
+
+    executor: Executor
+
+    def __init__(self, graph: Graph, biases_only: bool = False) -> None:
+        super().__init__()
+        if graph[graph.inputs[0]].shape[0] > 0:
+            raise InputError("quantization-aware training needs a model that takes any batch size")
+        self.graph = graph
+        vars(self)["executor"] = Executor(graph)  # not a submodule: it has no state, and stays on the CPU
+        layers = [node for node in graph.nodes if node.kind is Kind.WEIGHTED and not node.attrs.get("derived")]
+        copies = Counter(_codes(graph, node).tobytes() for node in layers)
+        movable = {}
+        for node in layers:
+            weight, bias, output = (graph[x] for x in (*node.inputs[1:], node.output))
+            codes, channel = _codes(graph, node), tuple(range(1, len(weight.shape)))
+            largest = np.abs(weight.values).max(channel, keepdims=True)
+            output_step = output.quant.step if output.quant else largest
+            movable[bias.name] = _Movable(bias.values, _BIAS_PACE * output_step.ravel())
+            if biases_only or copies[codes.tobytes()] > 1 or _fitted_to_lanes(graph, node):
+                continue
+            step = weight.quant.step if weight.quant else largest * _FLOAT_STEP
+            limit = step * np.abs(codes).max(channel, keepdims=True) if weight.quant else np.inf
+            movable[weight.name] = _Movable(weight.values, step * (codes != 0), limit)
+        self.names = list(movable)
+        self.movable = nn.ModuleList(movable.values())
+
+    def forward(self, *inputs: Tensor) -> list[Tensor]:
+        self.executor.constants |= self._constants()
+        return [y.to(inputs[0].device) for y in self.executor(*(x.cpu() for x in inputs))]
+
+    def trained_graph(self) -> Graph:
+        graph = self.graph.copy()
+        with torch.no_grad():
+            for name, values in self._constants().items():
+                graph.update(name, data=values.contiguous().numpy())
+        return graph
+
+    def _constants(self) -> dict[str, Tensor]:
+        moved = {name: movable().cpu() for name, movable in zip(self.names, self.movable, strict=True)}
+        return {x: fake_quantize(v, quant) if (quant := self.graph[x].quant) else v for x, v in moved.items()}
+
+
+def _codes(graph: Graph, node: Node) -> np.ndarray:
+    weight = graph[node.inputs[1]]
+    return weight.quant.quantize(weight.values).astype(np.int32) if weight.quant else weight.values
+
+
+def _fitted_to_lanes(graph: Graph, node: Node) -> bool:
+    weight = graph[node.inputs[1]]
+    if weight.quant is None or weight.shape[1] < 4:
+        return False
+    in_kernel_order = np.moveaxis(_codes(graph, node), 1, -1).reshape(weight.shape[0], -1)
+    return bool(lane_loads(in_kernel_order, LANE_RUN).max() <= LANE_BUDGET)
+
+
+class Imitation(Objective):
+    """Learning from the float model: KL for a `classifier`'s logits, else each output's relative squared error.
+
+    Labels, where a classifier has them, make up half of the loss.
+    """
+
+    def __init__(self, model: QuantizedModel, original: nn.Module, classifier: bool) -> None:
+        super().__init__(model)
+        self.original = frozen(original)
+        self.classifier = classifier
+
+    def forward(self, inputs: Inputs, labels: Tensor | None = None) -> Tensor:
+        with torch.no_grad():
+            wanted = [leaf for leaf in tree_leaves(self.original(*inputs)) if isinstance(leaf, Tensor)]
+        found = self.model(*inputs)
+        if not self.classifier:
+            pairs = [(ours, theirs) for ours, theirs in zip(found, wanted, strict=True) if theirs.is_floating_point()]
+            return torch.stack([(a - b).square().sum() / b.square().sum().clamp(min=1e-12) for a, b in pairs]).mean()
+        loss = soft_target_loss(found[0], wanted[0], temperature=1)
+        return loss if labels is None else torch.lerp(loss, functional.cross_entropy(found[0], labels), _LABEL_SHARE)
+
+    def mean_loss(self, samples: Samples, batch_size: int = 16) -> float:
+        with evaluating(self):
+            batches = samples.in_order(batch_size, device_of(self))
+            return sum(float(self(inputs, labels)) * len(inputs[0]) for inputs, labels in batches) / len(samples)

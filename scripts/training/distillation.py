@@ -1,0 +1,60 @@
+"""Each form of distillation on Fashion-MNIST, beside the same student trained alone for the same steps.
+
+The teachers see all the labels. The student and the assistant see either 1,000 labelled images or all 60,000.
+"""
+
+import argparse
+from functools import partial
+
+from experiment import add_fashion, add_repeats, parser, print_table, run_all, spread
+
+import edgekit
+from edgekit.data import open_data
+
+TEACHERS = ("ghost_tiny", "sandglass_tiny")
+FORMS = ("alone", "soft targets", "soft targets and a hint", "two teachers", "through an assistant")
+SAMPLES = (1000, 60_000)
+
+
+def teach(options: argparse.Namespace, name: str) -> float:
+    schedule = {"steps": options.steps, "batch_size": 256, "augment": "flip"}
+    return edgekit.train(name, options.data, options.out / name, val=options.data, **schedule).val_top1
+
+
+def learn(options: argparse.Namespace, form: str, samples: int, seed: int) -> float:
+    pixels = open_data(options.data).take(slice(samples), raw=True)
+    first, second = (options.out / name for name in TEACHERS)
+    common = {
+        "data": (*pixels.inputs, pixels.labels),
+        "out": options.out / f"{form}-{samples}-{seed}",
+        "val": options.data,
+        "width": 0.5,
+        "steps": options.steps,
+        "batch_size": 128,
+        "augment": "flip,shift",
+        "holdout": 0,
+        "seed": seed,
+    }
+    if form == "alone":
+        return edgekit.train("lenet", **common).val_top1
+    extra = {
+        "soft targets and a hint": {"hint": {"dense1": "pool"}},
+        "two teachers": {"teacher": [first, second]},
+        "through an assistant": {"assistant": "lenet"},
+    }
+    return edgekit.distill("lenet", **{"teacher": first} | extra.get(form, {}), **common).val_top1
+
+
+if __name__ == "__main__":
+    arguments = parser(__doc__, "distillation")
+    add_fashion(arguments)
+    add_repeats(arguments)
+    arguments.add_argument("--steps", type=int, default=2000, help="for every model")
+    options = arguments.parse_args()
+    teachers = run_all(partial(teach, options), [(name,) for name in TEACHERS], options.jobs)
+    print_table(["Teacher", "Test top-1 %"], [(name, f"{top1:.2f}") for (name,), top1 in teachers.items()])
+    seeds = range(options.seeds)
+    cases = [(form, samples, seed) for form in reversed(FORMS) for samples in SAMPLES for seed in seeds]
+    found = run_all(partial(learn, options), cases, options.jobs)
+    rows = [(form, *(spread([found[form, samples, seed] for seed in seeds]) for samples in SAMPLES)) for form in FORMS]
+    print_table(["Student", *(f"{samples:,} images" for samples in SAMPLES)], rows)
