@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from edgekit.runtimes.findings import Cpu
+from edgekit.runtimes.harness import machine
 
 ARM_PARTS = {
     0xC07: "Cortex-A7",
@@ -34,20 +35,23 @@ _NATIVE_CPUS: dict[str, dict[str, set[str]]] = {
 _VECTOR_FEATURES = re.compile(r"avx2|avx512f|avx(512)?_vnni|amx_int8|neon|asimd|asimddp|i8mm|sve2?")
 
 
-def _architecture(machine: str, bits: int) -> str:
-    machine = machine.lower()
-    if machine in ("x86_64", "amd64"):
+def _architecture(kernel: str, bits: int) -> str:
+    kernel = kernel.lower()
+    if kernel in ("x86_64", "amd64"):
         return "x86-64" if bits == 64 else "x86"
-    if machine in ("aarch64", "arm64", "armv7l", "armv8l"):
+    if kernel in ("aarch64", "arm64", "armv7l", "armv8l"):
         return "aarch64" if bits == 64 else "armv7"  # Raspberry Pi OS runs 32-bit programs on a 64-bit kernel
-    return machine
+    return kernel
 
 
 def describe_cpu(facts: Mapping[str, Any]) -> Cpu:
     """`facts` is what `harness.machine.describe` returns."""
+    files = facts["files"]
 
     def values(key: str) -> list[str]:
-        return list(dict.fromkeys(re.findall(rf"^(?:{key})[ \t]*:[ \t]*(.*\S)", facts["cpuinfo"], re.MULTILINE)))
+        return list(
+            dict.fromkeys(re.findall(rf"^(?:{key})[ \t]*:[ \t]*(.*\S)", "".join(files[machine.CPUINFO]), re.MULTILINE))
+        )
 
     architecture = _architecture(facts["machine"], facts["bits"])
     per_core = [set(line.split()) for line in values("flags|Features")]
@@ -63,10 +67,30 @@ def describe_cpu(facts: Mapping[str, Any]) -> Cpu:
         cores=facts["cores"],
         native_cpu=next((cpu for cpu, needs in _NATIVE_CPUS.get(architecture, {}).items() if needs <= features), None),
         emulated=facts["emulated"],
-        board=facts["board"] or None,
-        governor=facts["governor"] or None,
-        celsius=facts["celsius"],
+        board="".join(files[machine.BOARD]) or None,
+        governor=", ".join(dict.fromkeys(files[machine.GOVERNORS])) or None,
+        celsius=max((degrees / 1000 for degrees in _numbers(files, machine.TEMPERATURES)), default=None),
     )
+
+
+def _numbers(files: Mapping[str, list[str]], pattern: str) -> list[int]:
+    return [int(text) for text in files[pattern] if text.isdecimal()]
+
+
+def throttling(before: Mapping[str, list[str]], after: Mapping[str, list[str]]) -> str | None:
+    """The sign of throttling in two readings of `machine.SENSORS`, if there is one."""
+
+    def change(pattern: str) -> int:
+        return sum(_numbers(after, pattern)) - sum(_numbers(before, pattern))
+
+    # A Raspberry Pi's firmware throttles behind the kernel's back. The low four bits tell what it does now.
+    if any(int(flags, 16) & 0xF for reading in (before, after) for flags in reading[machine.PI_FIRMWARE_FLAGS]):
+        return "the firmware reports heat or low voltage"
+    if change(machine.THROTTLE_COUNTS) > 0:
+        return "the kernel counted thermal events"
+    if change(machine.CLOCK_CEILINGS) < 0:
+        return "the clock's ceiling fell"
+    return None
 
 
 def summarize_cpu(cpu: Cpu) -> str:

@@ -68,6 +68,11 @@ def check_architecture(path: Path, cpu: Cpu, place: str) -> None:
         )
 
 
+def native_manifest_bytes(content: bytes | mmap.mmap) -> bytes:
+    start = content.find(NATIVE_MARKER + b"{")
+    return content[start + len(NATIVE_MARKER) : content.find(b"\0", start)] if start >= 0 else b""
+
+
 def _read_native(path: Path) -> Manifest:
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         # The section table ends the file. Loading a library that is cut short would kill the process.
@@ -75,12 +80,12 @@ def _read_native(path: Path) -> Manifest:
         kind, table, entry_size, entries = struct.unpack_from(layout, content)
         if table + entry_size * entries > len(content):
             raise ValueError("its sections end after the file does")
-        start = content.find(NATIVE_MARKER + b"{")
-        if start < 0:
+        manifest = native_manifest_bytes(content)
+        if not manifest:
             raise InputError(f"{path} is a program or library that edgekit did not write")
         if kind != 3:
             raise InputError(f"{path} is not a shared library: give the model.so beside it")
-        return Manifest.model_validate_json(content[start + len(NATIVE_MARKER) : content.find(b"\0", start)])
+        return Manifest.model_validate_json(manifest)
 
 
 def _read_onnx(path: Path) -> Manifest:

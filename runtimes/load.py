@@ -5,7 +5,9 @@ from pathlib import Path
 
 from edgekit.errors import InputError
 from edgekit.runtimes import ports
-from edgekit.runtimes.formats import read_manifest
+from edgekit.runtimes.cpu import describe_cpu
+from edgekit.runtimes.formats import check_architecture, read_manifest
+from edgekit.runtimes.harness import machine
 from edgekit.runtimes.harness.engine import engine_class
 from edgekit.runtimes.model import LoadedModel
 
@@ -26,5 +28,7 @@ def load(path: str | os.PathLike[str], threads: int = 1) -> LoadedModel:
     try:
         engine = engine_class(manifest.format)(os.fspath(path), threads, ports.interface(manifest))
     except Exception as error:  # each runtime has its own types
+        if manifest.format == "native":
+            check_architecture(Path(path), describe_cpu(machine.describe()), "this machine")
         raise InputError(f"cannot load {path}: {error}") from error
     return LoadedModel(Path(path).name, manifest, engine)

@@ -1,7 +1,9 @@
 """Reading the graph that ONNX Runtime really runs: whose each node is, and which ones miss the integer kernels."""
 
 import re
+from collections import Counter
 from pathlib import Path
+from typing import Any
 
 import onnx
 
@@ -15,11 +17,27 @@ class OptimizedGraph:
     def __init__(self, path: Path, optimized: bytes) -> None:
         self._graph = onnx.load_model_from_string(optimized).graph
         self._written = onnx.load_model(path, format="protobuf", load_external_data=False).graph
+        nameless: Counter[str] = Counter()
+        expanded = [node for node in self._graph.node if not node.name]
+        for node in expanded:
+            node.name = _stand_in_name(node.op_type, nameless)
+        self._origins = self._find_origins({node.name for node in expanded})
 
-    def origins(self) -> dict[str, str]:
+    def name_steps(self, steps: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Give each step of a profile the name of the file's node that it came from."""
+        known = {node.name for node in self._graph.node}
+        nameless: Counter[str] = Counter()
+        named = []
+        for step in steps:
+            name = step["name"] if step["name"] in known else _stand_in_name(step["operator"], nameless)
+            named.append(step | {"name": self._origins.get(name, name)})
+        return named
+
+    def _find_origins(self, expanded: set[str]) -> dict[str, str]:
         """For each node's name, the name of the file's node that it stands for.
 
-        A node that the optimizer added, such as a change of layout, counts for its nearest neighbour.
+        A node that the optimizer added, such as a change of layout, counts for the node before it. One that it
+        `expanded` out of a larger operator counts for the node after it, which kept that operator's output.
         """
         producers = {tensor: node for node in self._written.node for tensor in node.output}
         written = producers | {node.name: node for node in self._written.node if node.name}
@@ -34,14 +52,14 @@ class OptimizedGraph:
         for nodes, near, far in ((self._graph.node, "input", "output"), (self._graph.node[::-1], "output", "input")):
             owners: dict[str, str] = {}
             for node in nodes:
-                if neighbour := next((owners[tensor] for tensor in getattr(node, near) if tensor in owners), None):
+                neighbour = next((owners[tensor] for tensor in getattr(node, near) if tensor in owners), None)
+                if neighbour and (near == "output" or node.name not in expanded):
                     found.setdefault(node.name, neighbour)
                 if node.name in found:
                     owners |= dict.fromkeys(getattr(node, far), found[node.name])
         return found
 
     def slow_operators(self, quantized: bool) -> list[dict[str, str]]:
-        origins = self.origins()
         constants = {tensor.name for tensor in self._graph.initializer}
         floats = {port.name for port in self._graph.input if port.type.tensor_type.elem_type in _FLOAT_TYPES}
         floats |= {tensor.name for tensor in self._graph.initializer if tensor.data_type in _FLOAT_TYPES}
@@ -55,8 +73,16 @@ class OptimizedGraph:
             if _gives_floats(node, floats):
                 floats.update(node.output)
             if reason:
-                slow.append({"name": origins.get(node.name, node.name), "operator": node.op_type, "reason": reason})
+                slow.append(
+                    {"name": self._origins.get(node.name, node.name), "operator": node.op_type, "reason": reason}
+                )
         return slow
+
+
+def _stand_in_name(operator: str, seen: Counter[str]) -> str:
+    """The profiler and the saved graph agree on the order of nameless nodes, and on nothing else about them."""
+    seen[operator] += 1
+    return f"{operator} {seen[operator]}"
 
 
 def _gives_floats(node: onnx.NodeProto, floats: set[str]) -> bool:

@@ -12,6 +12,7 @@ from edgekit.errors import InputError
 from edgekit.manifest import Manifest
 from edgekit.progress import track
 from edgekit.runtimes import summary
+from edgekit.runtimes.cpu import throttling
 from edgekit.runtimes.findings import Profile, SlowOperator
 from edgekit.runtimes.formats import read_manifest
 from edgekit.runtimes.load import check_threads
@@ -21,7 +22,6 @@ from edgekit.runtimes.targets.base import TargetEngine
 PathLike = str | os.PathLike[str]
 
 _SCALING_THREADS = (1, 2, 4, 8)
-_LAYER_SECONDS = 0.5
 
 
 @dataclass
@@ -74,7 +74,7 @@ def profile_files(
         for engine, profile in zip(engines, profiles, strict=True):
             profile.slow_operators = summary.slow_operators(engine.slow_operators())
             if per_layer:
-                _time_layers(engine, profile)
+                _time_layers(engine, profile, seconds / 2)
 
     cores = target.cpu().cores
     counts = {min(count, cores) for count in _SCALING_THREADS if scaling} - {threads}
@@ -120,18 +120,18 @@ def _time(
     files: list[_File], engines: list[TargetEngine], profiles: list[Profile], target: Target, seconds: float
 ) -> None:
     timed = target.time(engines, seconds * len(files))
-    throttling = summary.throttling(timed.before, timed.after)
+    throttled_by = throttling(timed.before, timed.after)
     for engine, profile, rounds in zip(engines, profiles, timed.rounds, strict=True):
         times = np.concatenate(rounds)
         profile.runs, profile.median_ms = len(times), float(np.median(times))
         if engine.times_each_run:
             profile.p90_ms, profile.p99_ms = np.percentile(times, [90, 99]).tolist()
         profile.runs_per_second = {profile.threads: _rate(rounds)}
-        profile.drift, profile.throttled = summary.drift(rounds), throttling is not None
+        profile.drift, profile.throttled = summary.drift(rounds), throttled_by is not None
         if profile.drift is not None:
             profile.warnings.append(f"latency drifted by {profile.drift:+.0%} while it was timed")
-        if throttling:
-            profile.warnings.append(f"the CPU was throttled: {throttling}")
+        if throttled_by:
+            profile.warnings.append(f"the CPU was throttled: {throttled_by}")
 
     floats = [index for index, file in enumerate(files) if file.manifest.precision == "float32"]
     fastest = min(floats, key=lambda index: profiles[index].median_ms or 0, default=0)
@@ -143,8 +143,8 @@ def _time(
                 profile.warnings.append(f"int8 is slower than float here ({profile.speedup.ratio:.2f}×)")
 
 
-def _time_layers(engine: TargetEngine, profile: Profile) -> None:
-    runs = int(np.clip(1000 * _LAYER_SECONDS / (profile.median_ms or 1), 5, 100))
+def _time_layers(engine: TargetEngine, profile: Profile, seconds: float) -> None:
+    runs = int(np.clip(1000 * seconds / (profile.median_ms or 1), 5, 100))
     steps = engine.time_layers(runs)
     if isinstance(steps, str):
         profile.warnings.append(f"no per-layer times: {steps}")

@@ -33,17 +33,6 @@ def drift(rounds: Rounds) -> float | None:
     return change if apart and abs(change) >= MIN_DRIFT else None
 
 
-def throttling(before: Mapping[str, Any], after: Mapping[str, Any]) -> str | None:
-    """The sign of throttling in two readings of `harness.machine.sensors`, if there is one."""
-    if before["firmware_throttles"] or after["firmware_throttles"]:
-        return "the firmware reports heat or low voltage"
-    if after["throttle_events"] > before["throttle_events"]:
-        return "the kernel counted thermal events"
-    if after["ceiling_khz"] < before["ceiling_khz"]:
-        return "the clock's ceiling fell"
-    return None
-
-
 def module_of(name: str) -> str:
     """Exporters name nodes `<module>#<suffix>`. Other tools' names stay as they are."""
     return name.rsplit("#", 1)[0] or "(model)"

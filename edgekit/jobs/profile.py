@@ -5,7 +5,8 @@ import os
 from collections.abc import Sequence
 
 from edgekit.errors import InputError
-from edgekit.report.schema import FileReport, Report
+from edgekit.jobs.reference import describe_file
+from edgekit.report.schema import Report
 from edgekit.report.write import write_report
 from edgekit.runtimes.load import check_threads, read_manifest
 from edgekit.runtimes.profiler import PathLike, distinct_names, profile_files
@@ -48,16 +49,7 @@ def profile(
 
     report = Report(model=", ".join(dict.fromkeys(manifest.model for manifest in manifests)), target=target, cpu=cpu)
     for name, path, manifest, found in zip(distinct_names(paths), paths, manifests, profiles, strict=True):
-        report.files.append(
-            FileReport(
-                name=name,
-                format=manifest.format,
-                precision=manifest.precision,
-                size_bytes=os.path.getsize(path),
-                min_runtime=manifest.min_runtime,
-                profile=found,
-            )
-        )
+        report.files.append(describe_file(name, path, manifest).model_copy(update={"profile": found}))
     if per_layer and cpu.emulated:
         report.notes.append("an emulated CPU gives no per-layer times")
     if out is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import platform
 import tempfile
@@ -65,9 +66,9 @@ class Service:
 
     def time(self, handles: list[int], inputs: list[list[Any]], seconds: float) -> dict[str, Any]:
         calls = [self._engines[handle].bind(arrays) for handle, arrays in zip(handles, inputs)]
-        before = machine.sensors()
-        rounds = timing.time_interleaved(calls, seconds)
-        return {"rounds": rounds, "before": before, "after": machine.sensors()}
+        before = machine.read_files(machine.SENSORS)
+        rounds = timing.interleave([functools.partial(timing.take_turn, call) for call in calls], seconds)
+        return {"rounds": rounds, "before": before, "after": machine.read_files(machine.SENSORS)}
 
     def mark_run(self, handle: int, inputs: list[Any]) -> None:
         """Run once, warm, between two system calls at which the emulator's plugin prints its instruction count."""
@@ -82,5 +83,5 @@ def _engine_class(file_format: str) -> Any:
     try:
         from .engine import engine_class
     except ImportError as error:
-        raise ImportError(f"NumPy is missing ({error}): pip install numpy") from error
+        raise ImportError(f"NumPy is missing ({str(error).strip().splitlines()[-1]}): pip install numpy") from error
     return engine_class(file_format)

@@ -14,7 +14,7 @@ import signal
 import sys
 import tempfile
 import traceback
-from typing import IO, Any
+from typing import Any
 
 from . import wire
 
@@ -34,7 +34,7 @@ class _HostInput(io.FileIO):
 
 
 class _Worker:
-    def __init__(self, host_streams: list[IO[bytes]]) -> None:
+    def __init__(self, host_streams: list[io.FileIO]) -> None:
         (request_out, request_in), (reply_out, reply_in) = os.pipe(), os.pipe()
         self.pid = os.fork()
         if self.pid == 0:
@@ -65,7 +65,7 @@ class _Worker:
         return f"exit status {os.WEXITSTATUS(status)}"
 
 
-def _answer_requests(requests: IO[bytes], replies: IO[bytes]) -> None:
+def _answer_requests(requests: io.FileIO, replies: io.FileIO) -> None:
     from .service import Service
 
     service = Service()
@@ -73,7 +73,7 @@ def _answer_requests(requests: IO[bytes], replies: IO[bytes]) -> None:
         wire.write_frame(replies, wire.encode(service.answer(wire.decode(wire.read_frame(requests)))))
 
 
-def _relay(requests: IO[bytes], replies: IO[bytes], workers: list[_Worker]) -> None:
+def _relay(requests: io.FileIO, replies: io.FileIO, workers: list[_Worker]) -> None:
     """A frame's first byte is `+` to start a fresh worker, `-` to end it, or `?` before a request for the newest."""
     while True:
         ready, _, _ = select.select([requests, *(worker.replies for worker in workers[-1:])], [], [])

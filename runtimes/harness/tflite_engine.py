@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import importlib
-from typing import Any, Callable, Sequence
+import os
+from typing import Any, Callable, Iterable, Sequence
 
 import numpy as np
 
+from . import litert_profiler, xnnpack
 from .engine import Engine, Refusal
 
 _PACKAGES = {"ai_edge_litert": "LiteRT", "tflite_runtime": "tflite-runtime"}
-_BOOKKEEPING = {"DELEGATE", "RESHAPE", "SQUEEZE", "EXPAND_DIMS"}
+_NO_ARITHMETIC = {"RESHAPE", "SQUEEZE", "EXPAND_DIMS"}
 
 
 def _find_package() -> Any:
@@ -56,35 +58,62 @@ class TFLiteEngine(Engine):
         self.bind(inputs)()
         return [self._interpreter.get_tensor(index) for index in self._outputs]
 
-    def plan(self) -> list[dict[str, Any]]:
-        """The nodes that run, in order. Each XNNPACK partition is one node, DELEGATE."""
-        # Partitions are listed after the nodes that they replace, so they win here.
-        producers = {tensor: node for node in self._interpreter._get_ops_details() for tensor in node["outputs"]}
-        ordered: dict[int, dict[str, Any]] = {}
-        pending = [producers[tensor] for tensor in self._outputs if tensor in producers]
-        while pending:
-            sources = [producers[tensor] for tensor in pending[-1]["inputs"] if tensor in producers]
-            waiting = [node for node in sources if node["index"] not in ordered]
-            if waiting:
-                pending.extend(reversed(waiting))
-            else:
-                node = pending.pop()
-                ordered[node["index"]] = node
-        return list(ordered.values())
-
-    def _tensor_names(self) -> dict[int, str]:
-        return {tensor["index"]: tensor["name"] for tensor in self._interpreter.get_tensor_details()}
+    def _plan(self) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+        """The file's nodes that run outside XNNPACK, and those inside it in the order that they run."""
+        names = {tensor["index"]: tensor["name"] for tensor in self._interpreter.get_tensor_details()}
+        listed = [
+            dict(node, name=names.get(node["outputs"][0], ""), operator=node["op_name"])
+            for node in self._interpreter._get_ops_details()
+        ]
+        # Each partition is a DELEGATE node, listed after the nodes that it replaces.
+        written = [node for node in listed if node["operator"] != "DELEGATE"]
+        running = _ancestors(listed, self._outputs, ())
+        partitions = [node for node in running if node["operator"] == "DELEGATE"]
+        inside = [node for part in partitions for node in _ancestors(written, part["outputs"], part["inputs"])]
+        return [node for node in running if node["operator"] != "DELEGATE"], inside
 
     def slow_operators(self) -> list[dict[str, str]]:
-        names = self._tensor_names()
-        return [
-            {"name": names[node["outputs"][0]], "operator": node["op_name"], "reason": "runs outside XNNPACK"}
-            for node in self.plan()
-            if node["op_name"] not in _BOOKKEEPING
-        ]
+        return outside_xnnpack(self._plan()[0])
 
     def time_layers(self, inputs: Sequence[np.ndarray], runs: int) -> list[dict[str, Any]] | str:
-        return f"{self.runtime} has no per-layer profiler"
+        folder = os.path.dirname(self._package.__file__)
+        version = litert_profiler.SUPPORTED_VERSION
+        if not self.runtime.startswith(f"LiteRT {version}") or not os.path.exists(f"{folder}/libLiteRt.so"):
+            return f"they need LiteRT {version}x on Linux, and this is {self.runtime}"
+        return self.name_kernels(litert_profiler.profile_operators(folder, self._path, self._threads, runs))
+
+    def name_kernels(self, kernels: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Give each of a profile's kernels the name of its node. Events that time whole partitions are dropped."""
+        outside, inside = self._plan()
+        by_index = {node["index"]: node for node in outside + inside}
+        kernels = [kernel for kernel in kernels if kernel["node"] is None or kernel["node"] in by_index]
+        delegated = [kernel["operator"] for kernel in kernels if kernel["node"] is None]
+        owners = iter(xnnpack.align([node["operator"] for node in inside], delegated))
+        nodes = [inside[next(owners)] if kernel["node"] is None else by_index[kernel["node"]] for kernel in kernels]
+        return [dict(kernel, name=node["name"], operator=node["operator"]) for kernel, node in zip(kernels, nodes)]
+
+
+def _ancestors(nodes: list[dict[str, Any]], tensors: Iterable[int], given: Iterable[int]) -> list[dict[str, Any]]:
+    """The nodes that compute `tensors` from the `given` ones. Of two that write one tensor, the later counts."""
+    producers = {tensor: node for node in nodes for tensor in node["outputs"]}
+    for tensor in given:
+        producers.pop(tensor, None)
+    found: dict[int, dict[str, Any]] = {}
+    pending = list(tensors)
+    while pending:
+        node = producers.get(pending.pop())
+        if node and node["index"] not in found:
+            found[node["index"]] = node
+            pending.extend(node["inputs"])
+    return [found[index] for index in sorted(found)]
+
+
+def outside_xnnpack(nodes: Iterable[dict[str, Any]]) -> list[dict[str, str]]:
+    return [
+        {"name": node["name"], "operator": node["operator"], "reason": "runs outside XNNPACK"}
+        for node in nodes
+        if node["operator"] not in _NO_ARITHMETIC
+    ]
 
 
 ENGINE = TFLiteEngine

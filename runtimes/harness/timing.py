@@ -17,23 +17,23 @@ def time_once(call: Callable[[], object]) -> float:
     return 1000 * (perf_counter() - start)
 
 
-def time_interleaved(calls: Sequence[Callable[[], object]], seconds: float) -> list[list[list[float]]]:
-    """Milliseconds by call, round and run. Calls take short turns, so that a change in the machine meets all alike."""
-    rounds: list[list[list[float]]] = [[] for _ in calls]
-    order = list(range(len(calls)))
+def interleave(turns: Sequence[Callable[[], list[float]]], seconds: float) -> list[list[list[float]]]:
+    """Milliseconds by file, round and run. Files take short turns, so that a change in the machine meets all alike."""
+    rounds: list[list[list[float]]] = [[] for _ in turns]
+    order = list(range(len(turns)))
     end = perf_counter() + seconds
     gc.disable()
     try:
         while len(rounds[0]) < MIN_ROUNDS or perf_counter() < end:
             for index in order:
-                rounds[index].append(_take_turn(calls[index]))
+                rounds[index].append(turns[index]())
             order.reverse()
     finally:
         gc.enable()
     return rounds
 
 
-def _take_turn(call: Callable[[], object]) -> list[float]:
+def take_turn(call: Callable[[], object]) -> list[float]:
     # The first run refills the caches that the last turn took. Only a long run can bear that cost unnoticed.
     first = time_once(call)
     if first > 4000 * TURN_SECONDS:

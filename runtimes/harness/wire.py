@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import io
 import json
 import struct
-from typing import IO, Any
+from typing import Any
 
 GREETING = b"edgekit harness ready\n"
 HEARTBEAT = b""
@@ -12,23 +13,29 @@ HEARTBEAT = b""
 _LENGTH = struct.Struct("<Q")
 
 
-def write_frame(stream: IO[bytes], frame: bytes) -> None:
-    for part in (_LENGTH.pack(len(frame)), frame):
-        rest = memoryview(part)
-        while rest:
-            rest = rest[stream.write(rest) :]
-    stream.flush()
+def framed(frame: bytes) -> bytes:
+    return _LENGTH.pack(len(frame)) + frame
 
 
-def read_frame(stream: IO[bytes]) -> bytes:
-    (length,) = _LENGTH.unpack(_read_exactly(stream, _LENGTH.size))
-    return _read_exactly(stream, length)
+def write_all(stream: io.RawIOBase, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        rest = rest[stream.write(rest) :]
 
 
-def _read_exactly(stream: IO[bytes], length: int) -> bytes:
+def write_frame(stream: io.RawIOBase, frame: bytes) -> None:
+    write_all(stream, framed(frame))
+
+
+def read_frame(stream: io.RawIOBase) -> bytes:
+    (length,) = _LENGTH.unpack(read_exactly(stream, _LENGTH.size))
+    return read_exactly(stream, length)
+
+
+def read_exactly(stream: io.RawIOBase, length: int) -> bytes:
     parts = []
     while length:
-        parts.append(stream.read(min(length, 1 << 20)))
+        parts.append(stream.read(min(length, 1 << 16)) or b"")
         if not parts[-1]:
             raise EOFError
         length -= len(parts[-1])

@@ -20,7 +20,7 @@ from edgekit.runtimes.summary import Rounds
 
 @dataclass
 class ColdStart:
-    load_ms: float
+    load_ms: float | None
     first_run_ms: float
     peak_memory_bytes: int | None
 
@@ -29,7 +29,7 @@ class ColdStart:
 class Timed:
     rounds: list[Rounds]
     before: dict[str, Any]
-    """A reading of `harness.machine.sensors`."""
+    """A reading of `harness.machine.SENSORS`."""
     after: dict[str, Any]
 
 

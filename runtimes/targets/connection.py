@@ -1,20 +1,24 @@
 """The host's end of the line to a harness."""
 
 import contextlib
+import io
 import json
+import os
+import select
 import subprocess
-import sys
 import tempfile
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from importlib import resources
-from typing import IO, Any, cast
+from typing import Any
 
 from edgekit.errors import InputError
 from edgekit.runtimes.harness import wire
 
-CLEANUP_SECONDS = 5
+CLEANUP_SECONDS = 3
+LEASE_SECONDS = 60
+"""A device that has heard nothing for this long takes the host for dead, and cleans up."""
 
 # The program for `python -c`: no quotes or newlines, so that any remote shell passes it on.
 BOOTSTRAP = "import sys;exec(sys.stdin.buffer.read(int(sys.stdin.buffer.readline())))"
@@ -42,6 +46,9 @@ importlib.import_module("edgekit_harness.supervisor").main({lease})
 class TargetError(InputError):
     """The target can no longer be used: it is unreachable, hung or crashed."""
 
+    status: int | None = None
+    """The exit status of the command that reached it."""
+
 
 def _harness_program(lease_seconds: int) -> bytes:
     sources = {
@@ -53,11 +60,40 @@ def _harness_program(lease_seconds: int) -> bytes:
     return b"%d\n%s" % (len(program), program)
 
 
+class _Pipe(io.RawIOBase):
+    """One end of a pipe. Reading or writing raises TimeoutError where it would wait past the deadline."""
+
+    deadline = 0.0
+
+    def __init__(self, file: Any) -> None:
+        self._file = file
+        os.set_blocking(file.fileno(), False)
+
+    def _wait_for(self, event: int) -> None:
+        poll = select.poll()
+        poll.register(self._file, event)
+        while not poll.poll(1000):
+            if time.monotonic() > self.deadline:
+                raise TimeoutError
+
+    def readinto(self, buffer: Any) -> int:
+        self._wait_for(select.POLLIN)
+        return self._file.readinto(buffer)
+
+    def write(self, data: Any) -> int:
+        self._wait_for(select.POLLOUT)
+        return self._file.write(data) or 0
+
+    def close(self) -> None:
+        self._file.close()
+
+
 class Process:
     """A child process that answers on its standard output, and is ended when an answer takes too long."""
 
     def __init__(self, name: str, command: Sequence[str], environment: Mapping[str, str] | None = None) -> None:
-        self.name = name
+        self.name, self.command = name, command
+        self._writing = threading.Lock()
         self._failure: TargetError | None = None
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115  (closed with the process)
         try:
@@ -67,15 +103,24 @@ class Process:
         except OSError as error:
             self._log.close()
             raise TargetError(f"{name}: cannot start {command[0]}: {error.strerror}") from error
-        self.input, self.output = cast(IO[bytes], self._process.stdin), cast(IO[bytes], self._process.stdout)
+        self._input, self.output = _Pipe(self._process.stdin), _Pipe(self._process.stdout)
 
     @property
     def alive(self) -> bool:
         return self._failure is None
 
-    @property
-    def status(self) -> int | None:
-        return self._process.poll()
+    def send(self, data: bytes) -> None:
+        with self._writing:
+            wire.write_all(self._input, data)
+
+    def keep_alive(self, heartbeat: bytes) -> None:
+        def beat() -> None:
+            with contextlib.suppress(OSError, ValueError):  # the line is closed, which the next exchange reports
+                while self.alive:
+                    self.send(heartbeat)
+                    time.sleep(LEASE_SECONDS / 6)
+
+        threading.Thread(target=beat, daemon=True).start()
 
     def log(self) -> str:
         """What it has written to standard error."""
@@ -87,41 +132,33 @@ class Process:
         """Guard one request and its answer. After any failure in between, the two ends are out of step for good."""
         if self._failure:
             raise self._failure
-        overdue = threading.Event()
-
-        def give_up() -> None:
-            overdue.set()
-            self._process.terminate()
-            self._wait_or_kill()
-
-        watchdog = threading.Timer(seconds, give_up)
-        watchdog.daemon = True
-        watchdog.start()
+        self._input.deadline = self.output.deadline = time.monotonic() + seconds
         try:
             yield
+        except TimeoutError:
+            raise self.fail(f"no answer within {seconds:g} s while {doing}") from None
         except (EOFError, OSError) as error:
-            if overdue.is_set():
-                raise self.fail(f"no answer within {seconds:g} s while {doing}") from None
             raise self.fail(f"the connection ended while {doing}") from error
         except BaseException:
             self._failure = self._failure or TargetError(f"{self.name}: interrupted while {doing}")
             raise
-        finally:
-            watchdog.cancel()
 
     def fail(self, reason: str) -> TargetError:
-        self.input.close()
+        self._input.close()
         self._wait_or_kill()
-        said = [line for line in self.log().splitlines() if line.strip() and not line.startswith("INFO:")]
+        said = [
+            line for line in self.log().splitlines() if line.strip() and not line.startswith(("INFO:", "WARNING: ["))
+        ]
         self._failure = TargetError("\n  ".join([f"{self.name}: {reason}", *said[-4:]]))
+        self._failure.status = self._process.returncode
         return self._failure
 
     def _wait_or_kill(self) -> None:
-        try:
-            self._process.wait(CLEANUP_SECONDS)
-        except subprocess.TimeoutExpired:
-            self._process.kill()
-            self._process.wait()
+        for stop in (self._process.terminate, self._process.kill):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(CLEANUP_SECONDS)
+            stop()  # does nothing to a process that has ended
+        self._process.wait()
 
     def skip_to(self, line: bytes) -> None:
         """Read past whatever a login script prints."""
@@ -132,39 +169,20 @@ class Process:
     def close(self) -> None:
         """The end of its input is the other side's sign to clean up and leave."""
         self._failure = self._failure or TargetError(f"{self.name} is closed")
-        self.input.close()
+        self._input.close()
         self.output.close()
         self._wait_or_kill()
         self._log.close()
 
 
 class Connection:
-    """Calls the methods of a harness's `Service` in the Python that `process` runs on `BOOTSTRAP`.
+    """Calls the methods of a harness's `Service`."""
 
-    With a lease, the harness leaves when it has heard nothing for that many seconds, and heartbeats keep it there.
-    """
-
-    def __init__(self, process: Process, timeout: float, lease_seconds: int = 0) -> None:
+    def __init__(self, process: Process, timeout: float) -> None:
         self.process, self._timeout = process, timeout
-        self._writing = threading.Lock()
-        with process.exchange(timeout, "starting"):
-            program = memoryview(_harness_program(lease_seconds))
-            while program:
-                program = program[process.input.write(program) :]
-            process.skip_to(wire.GREETING)
-            self._send(b"+")
-        if lease_seconds:
-            threading.Thread(target=self._beat, args=[lease_seconds / 6], daemon=True).start()
 
     def _send(self, frame: bytes) -> None:
-        with self._writing:
-            wire.write_frame(self.process.input, frame)
-
-    def _beat(self, seconds: float) -> None:
-        with contextlib.suppress(OSError, ValueError):  # the line is closed, which the next call reports
-            while self.process.alive:
-                self._send(wire.HEARTBEAT)
-                time.sleep(seconds)
+        self.process.send(wire.framed(frame))
 
     def call(self, method: str, doing: str, extra_seconds: float = 0, **arguments: Any) -> Any:
         with self.process.exchange(self._timeout + extra_seconds, doing):
@@ -199,8 +217,10 @@ def connect(
 ) -> Iterator[Connection]:
     """Start the harness by `command`, which runs a Python on `BOOTSTRAP`."""
     with contextlib.closing(Process(name, command, environment)) as process:
-        yield Connection(process, timeout, lease_seconds)
-
-
-def local_python() -> list[str]:
-    return [sys.executable, "-c", BOOTSTRAP]
+        with process.exchange(timeout, "connecting"):
+            process.send(_harness_program(lease_seconds))
+            process.skip_to(wire.GREETING)
+            process.send(wire.framed(b"+"))
+        if lease_seconds:
+            process.keep_alive(wire.framed(wire.HEARTBEAT))
+        yield Connection(process, timeout)

@@ -70,8 +70,7 @@ class OnnxHarnessEngine(HarnessEngine):
         return self._graph.slow_operators(quantized=self.manifest.precision == "int8")
 
     def time_layers(self, runs: int) -> list[dict[str, Any]] | str:
-        steps, origins = super().time_layers(runs), self._graph.origins()
-        return steps if isinstance(steps, str) else [s | {"name": origins.get(s["name"], s["name"])} for s in steps]
+        return self._graph.name_steps(super().time_layers(runs))
 
 
 class HarnessedTarget(Target):

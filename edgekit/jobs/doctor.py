@@ -1,0 +1,87 @@
+"""What a target has, what it lacks, and how to get that."""
+
+import functools
+import importlib.metadata
+from collections.abc import Callable
+from typing import Literal, get_args
+
+from pydantic import BaseModel, Field
+from rich.console import Group, RenderableType
+from rich.table import Table
+
+from edgekit.errors import InputError
+from edgekit.manifest import Format
+from edgekit.report.result import Result
+from edgekit.report.terminal import plain
+from edgekit.runtimes.cpu import summarize_cpu
+from edgekit.runtimes.findings import Cpu
+from edgekit.runtimes.targets import open_target
+from edgekit.runtimes.targets.host import need_program
+from edgekit.runtimes.targets.qemu import build_counter
+
+_EXTRAS = {"torch": "", "llvmlite": "native", "accelerate": "train", "timm": "zoo", "torchvision": "zoo"}
+_PROGRAMS = {"ssh": "openssh-client", "adb": "adb", "qemu-aarch64": "qemu-user"}
+
+
+class Check(BaseModel):
+    name: str
+    found: bool
+    detail: str
+    """What is there, or else how to get it."""
+
+
+class Diagnosis(Result):
+    """It fails where the target cannot be reached, or runs no format."""
+
+    version: Literal[1] = 1
+    target: str
+    cpu: Cpu | None = None
+    checks: list[Check] = Field(default_factory=list)
+
+    def __rich__(self) -> RenderableType:
+        table = Table.grid(padding=(0, 2))
+        for overflow in ("crop", "crop", "fold"):
+            table.add_column(overflow=overflow, no_wrap=overflow == "crop")  # type: ignore[arg-type]
+        for check in self.checks:
+            mark = plain("ok", "green") if check.found else plain("missing", "yellow")
+            table.add_row(mark, plain(check.name), plain(check.detail))
+        return Group(*(plain(f"FAILED: {failure}", "bold red") for failure in self.failures), table)
+
+
+def doctor(target: str = "local", *, timeout: float | None = None) -> Diagnosis:
+    """Look for each format's runtime on `target`. For `local`, also for what exporting and the other targets need."""
+    diagnosis = Diagnosis(target=target)
+
+    def check(name: str, find: Callable[[], object]) -> bool:
+        try:
+            diagnosis.checks.append(Check(name=name, found=True, detail=str(find())))
+        except InputError as error:
+            diagnosis.checks.append(Check(name=name, found=False, detail=str(error)))
+        return diagnosis.checks[-1].found
+
+    opening = open_target(target, timeout)  # a misspelt target is bad input, and no finding
+    try:
+        with opening as device:
+            diagnosis.cpu = device.cpu()
+            check("CPU", functools.partial(summarize_cpu, diagnosis.cpu))
+            found = [check(name, functools.partial(device.runtime, name)) for name in get_args(Format)]
+    except InputError as error:
+        diagnosis.failures.append(str(error))
+        return diagnosis
+    if not any(found):
+        diagnosis.failures.append(f"{target} can run no format")
+    if target.startswith("qemu:"):
+        check("instruction counter", functools.partial(build_counter, target.removeprefix("qemu:")))
+    if target == "local":
+        for package, extra in _EXTRAS.items():
+            check(package, functools.partial(_installed_version, package, extra))
+        for program, package in _PROGRAMS.items():
+            check(program, functools.partial(need_program, program, package))
+    return diagnosis
+
+
+def _installed_version(package: str, extra: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError as error:
+        raise InputError(f"edgekit's `{extra}` extra installs it" if extra else f"pip install {package}") from error

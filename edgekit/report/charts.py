@@ -1,0 +1,119 @@
+"""The geometry of the page's charts. Positions are percentages of the plot, from its left and top."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from edgekit.report import tables
+from edgekit.report.accuracy import Accuracy
+from edgekit.report.schema import FileReport, Report
+
+_ACCURACIES: dict[str, Callable[[Accuracy], float | None]] = {
+    "Top-1, %": lambda accuracy: accuracy.top1,
+    "Agreement with float, %": lambda accuracy: accuracy.agreement,
+    "Signal to noise, dB": lambda accuracy: min((output.snr_db for output in accuracy.outputs), default=None),
+}
+_COSTS: dict[str, Callable[[FileReport], float | None]] = {
+    "latency, ms": lambda file: file.profile.median_ms if file.profile else None,
+    "emulated instructions, millions": lambda file: (file.profile.instructions or 0) / 1e6 if file.profile else None,
+    "size, MB": lambda file: file.size_bytes / 1e6,
+}
+
+
+@dataclass
+class Axis:
+    ticks: list[float]
+
+    @classmethod
+    def covering(cls, low: float, high: float) -> "Axis":
+        """About four round steps."""
+        rough = (high - low) / 4
+        power = 10 ** math.floor(math.log10(rough))
+        step = next(factor * power for factor in (1, 2, 5, 10, 20) if factor * power >= rough)
+        return cls([index * step for index in range(math.floor(low / step), math.ceil(high / step) + 1)])
+
+    def place(self, value: float) -> float:
+        return round(100 * (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0]), 2)
+
+
+@dataclass
+class Point:
+    series: int
+    """The file's row in the comparison table."""
+    name: str
+    x: float
+    y: float
+
+
+@dataclass
+class Scatter:
+    title: str
+    x: Axis
+    y: Axis
+    points: list[Point]
+    float_level: float | None
+
+
+def accuracy_charts(report: Report) -> list[Scatter]:
+    """The best measure of accuracy that the files have, against each cost that they have."""
+    for title, measure in _ACCURACIES.items():
+        scores = [measure(file.accuracy) if file.accuracy else None for file in tables.all_files(report)]
+        if any(score is not None for score in scores[bool(report.reference) :]):
+            return list(filter(None, (_scatter(report, title, scores, cost) for cost in _COSTS)))
+    return []
+
+
+def _scatter(report: Report, title: str, scores: list[float | None], cost: str) -> Scatter | None:
+    points = [
+        Point(series, file.name, x, score)
+        for series, (file, score) in enumerate(zip(tables.all_files(report), scores, strict=True))
+        if score is not None and math.isfinite(score) and (x := _COSTS[cost](file))
+    ]
+    if not points:
+        return None
+    known = [score for score in scores if score is not None and math.isfinite(score)]
+    # A point of margin keeps a difference within the noise from filling the whole plot.
+    low, high = min(known) - 1, max(known) + 1
+    y = Axis.covering(max(low, 0), min(high, 100)) if title.endswith("%") else Axis.covering(low, high)
+    x_axis = Axis.covering(0, 1.05 * max(point.x for point in points))
+    return Scatter(f"{title}, against {cost}", x_axis, y, points, scores[0] if report.reference else None)
+
+
+@dataclass
+class Bar:
+    module: str
+    value: float
+    text: str
+    tag: str
+    share: float = 0
+    length: float = 0
+    """Against the longest bar."""
+
+
+def _scaled(bars: list[Bar]) -> list[Bar]:
+    values = [max(bar.value, 0) if math.isfinite(bar.value) else 0 for bar in bars]
+    total, longest = sum(values) or 1, max(values, default=0) or 1
+    for bar, value in zip(bars, values, strict=True):
+        bar.value, bar.share, bar.length = value, 100 * value / total, round(100 * value / longest, 1)
+    return bars
+
+
+def time_bars(file: FileReport) -> list[Bar]:
+    if not file.profile:
+        return []
+    slow = {operator.module for operator in file.profile.slow_operators}
+    return _scaled(
+        [
+            Bar(layer.module, layer.ms, tables.duration(layer.ms), "slow path" * (layer.module in slow))
+            for layer in file.profile.layers
+        ]
+    )
+
+
+def error_bars(file: FileReport) -> list[Bar]:
+    return _scaled(
+        [
+            Bar(layer.module, layer.error, f"{layer.error:.2g}", "float" * (layer.precision == "float32"))
+            for layer in file.layers
+        ]
+    )

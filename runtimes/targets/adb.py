@@ -1,0 +1,44 @@
+"""`adb://[serial]`: an Android device. TFLite files run in LiteRT's `benchmark_model`, native ones in our runner."""
+
+import contextlib
+import os
+import re
+from pathlib import Path
+
+from edgekit.errors import InputError
+from edgekit.manifest import Format, Manifest
+from edgekit.runtimes.targets import benchmark_model
+from edgekit.runtimes.targets.host import need_program
+from edgekit.runtimes.targets.shell import Shell, ShellEngine, ShellTarget
+
+
+class AdbTarget(ShellTarget):
+    def __init__(self, spec: str, timeout: float) -> None:
+        address = re.fullmatch(r"adb://(\w[\w.:-]*)?", spec)
+        if not address:
+            raise InputError(f"cannot read the target {spec!r}: write adb:// or adb://SERIAL")
+        device = ["-s", address[1]] if address[1] else []
+        adb = [need_program("adb", "adb"), *device, "shell", "-T"]
+        super().__init__(Shell(spec, adb, timeout, "/data/local/tmp"), lacks="has no ONNX Runtime")
+
+    def runtime(self, file_format: Format) -> str:
+        if file_format == "tflite":
+            return f"{benchmark_model.RUNTIME} from {_find_benchmark_model()}"
+        return super().runtime(file_format)
+
+    def open_engine(
+        self, path: Path, manifest: Manifest, threads: int
+    ) -> contextlib.AbstractContextManager[ShellEngine]:
+        if manifest.format == "tflite":
+            return benchmark_model.open_benchmark(self.shell, _find_benchmark_model(), path, manifest, threads)
+        return super().open_engine(path, manifest, threads)
+
+
+def _find_benchmark_model() -> Path:
+    setting = os.environ.get("EDGEKIT_BENCHMARK_MODEL")
+    if not setting or not Path(setting).is_file():
+        raise InputError(
+            "TFLite files on Android need LiteRT's benchmark_model: download its Android build, "
+            "and set EDGEKIT_BENCHMARK_MODEL to that file" + (f" ({setting} is not one)" if setting else "")
+        )
+    return Path(setting)

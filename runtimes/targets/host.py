@@ -1,0 +1,56 @@
+"""Programs and the cache on this machine, which the targets build on."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from edgekit.errors import InputError
+
+
+def need_program(name: str, package: str) -> str:
+    if found := shutil.which(name):
+        return found
+    raise InputError(f"{name} is missing: install it (on Debian and Ubuntu, `apt install {package}`)")
+
+
+def run_program(command: Sequence[str | Path], doing: str, timeout: float = 1200) -> str:
+    """Run a program to its end, and return what it printed."""
+    try:
+        done = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", timeout=timeout
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise InputError(f"failed while {doing}: {error}") from error
+    if done.returncode:
+        raise InputError("\n  ".join([f"failed while {doing}:", *(done.stderr or done.stdout).splitlines()[-5:]]))
+    return done.stdout
+
+
+def cache_folder() -> Path:
+    base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(os.environ.get("EDGEKIT_CACHE") or Path(base, "edgekit")).resolve()
+
+
+@contextlib.contextmanager
+def building(folder: Path) -> Iterator[Path | None]:
+    """Yield a scratch folder that then becomes `folder`, or None if that exists. Other processes wait their turn."""
+    import fcntl
+
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with open(f"{folder}.lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if folder.exists():
+                yield None
+                return
+            with tempfile.TemporaryDirectory(prefix=".building-", dir=folder.parent) as parent:
+                scratch = Path(parent, "new")
+                scratch.mkdir()
+                yield scratch
+                scratch.rename(folder)
+    except OSError as error:
+        raise InputError(f"cannot prepare {folder}: {error.strerror}. EDGEKIT_CACHE moves the cache") from error

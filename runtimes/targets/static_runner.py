@@ -1,0 +1,139 @@
+"""Native files on a device without Python: `static_runner.c`, linked here with the model's object file."""
+
+import contextlib
+import importlib.util
+import math
+import platform
+import re
+import shutil
+import struct
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from edgekit.errors import InputError
+from edgekit.manifest import Manifest
+from edgekit.runtimes import ports
+from edgekit.runtimes.formats import native_manifest_bytes
+from edgekit.runtimes.harness import wire
+from edgekit.runtimes.harness.engine import Refusal
+from edgekit.runtimes.harness.native_engine import check_status, describe_step
+from edgekit.runtimes.targets.base import ColdStart
+from edgekit.runtimes.targets.connection import LEASE_SECONDS, Process
+from edgekit.runtimes.targets.host import run_program
+from edgekit.runtimes.targets.shell import Shell, ShellEngine
+
+RUNTIME = "native code in the static runner"
+
+_TOOLCHAINS = {  # GNU's name and Zig's
+    "x86-64": ("x86_64-linux-gnu", "x86_64-linux-musl"),
+    "aarch64": ("aarch64-linux-gnu", "aarch64-linux-musl"),
+    "armv7": ("arm-linux-gnueabihf", "arm-linux-musleabihf"),
+}
+
+
+def find_compiler(architecture: str) -> tuple[str, list[str]]:
+    """The name and the command of a C compiler that links static Linux programs for that architecture."""
+    if architecture not in _TOOLCHAINS:
+        raise InputError(f"there is no native code for {architecture}")
+    gnu, zig = _TOOLCHAINS[architecture]
+    # Zig comes first where it is installed: that is the user's way round a system without a static C library.
+    if importlib.util.find_spec("ziglang"):
+        return "zig", [sys.executable, "-m", "ziglang", "cc", "-target", zig]
+    is_own = sys.platform == "linux" and gnu.startswith(platform.machine())
+    for name in [f"{gnu}-gcc", *["cc"] * is_own]:
+        if shutil.which(name):
+            return name, [name]
+    package = "gcc-" + gnu.replace("_", "-")
+    raise InputError(f"the static runner needs a C compiler for {architecture}: `pip install ziglang`, or {package}")
+
+
+def _link(library: Path, prefix: str, architecture: str) -> bytes:
+    model = library.with_suffix(".o").resolve()
+    if not model.is_file() or native_manifest_bytes(library.read_bytes()) != native_manifest_bytes(model.read_bytes()):
+        raise InputError(f"a device without Python needs the {model.name} that was exported beside {library}")
+    if not re.fullmatch(r"[A-Za-z_]\w*", prefix, re.ASCII):
+        raise InputError(f"{library} has a damaged manifest: {prefix!r} is no symbol prefix")
+    with tempfile.TemporaryDirectory() as folder:
+        runner, source = Path(folder, "runner"), Path(__file__).with_suffix(".c")
+        options = ["-O2", "-s", "-static", "-pthread", f"-DPREFIX={prefix}"]
+        run_program([*find_compiler(architecture)[1], *options, source, model, "-lm", "-o", runner], f"linking {model}")
+        return runner.read_bytes()
+
+
+def _size(shape: list[int], dtype: str) -> int:
+    return math.prod(shape) * np.dtype(dtype).itemsize
+
+
+@contextlib.contextmanager
+def open_runner(shell: Shell, path: Path, manifest: Manifest, threads: int, architecture: str) -> Iterator[ShellEngine]:
+    interface = ports.interface(manifest)
+    sizes = [_size(*port) for port in interface["inputs"] + interface["outputs"]]
+    arguments = " ".join(map(str, [threads, LEASE_SECONDS, len(manifest.inputs), *sizes]))
+    runner = _link(path, interface["prefix"], architecture)
+    with shell.run_beside({"runner": runner}, f"{shell.launcher} ./runner {arguments}") as process:
+        process.keep_alive(_request("h"))
+        yield _Runner(process, shell.timeout, path, manifest)
+
+
+def _request(letter: str, argument: float = 0) -> bytes:
+    return struct.pack("<cd", letter.encode(), argument)
+
+
+class _Runner(ShellEngine):
+    runtime = RUNTIME
+
+    def __init__(self, process: Process, timeout: float, path: Path, manifest: Manifest) -> None:
+        self._process, self._timeout, self._path, self.manifest = process, timeout, path, manifest
+        self._interface = ports.interface(manifest)
+        self.input_shapes = [shape for shape, _ in self._interface["inputs"]]
+
+    @contextlib.contextmanager
+    def _asking(self, request: bytes) -> Iterator[None]:
+        with self._process.exchange(self._timeout, f"running {self._path}"):
+            self._process.send(request)
+            yield
+
+    def _array(self, shape: list[int], dtype: str = "<f8") -> np.ndarray:
+        return np.frombuffer(wire.read_exactly(self._process.output, _size(shape, dtype)), dtype).reshape(shape).copy()
+
+    def _count(self) -> int:
+        return int(self._array([]))
+
+    def _run(self, inputs: Sequence[np.ndarray]) -> tuple[list[np.ndarray], ColdStart]:
+        with self._asking(b"".join([_request("i"), *(array.tobytes() for array in inputs), _request("r")])):
+            status, ms, peak = self._array([3]).tolist()
+            outputs = [self._array(*port) for port in self._interface["outputs"]]
+        try:
+            check_status(int(status), self._interface["cpus"])
+        except Refusal as error:
+            raise InputError(f"{self._process.name}, running {self._path}: {error}") from error
+        return outputs, ColdStart(None, ms, int(peak) or None)  # the model is part of the program: it has no load
+
+    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return self._run(inputs)[0]
+
+    def first_run(self) -> ColdStart:
+        return self._run(self.samples)[1]
+
+    def take_turn(self, seconds: float) -> list[float]:
+        with self._asking(_request("t", seconds)):
+            return self._array([self._count()]).tolist()
+
+    def slow_operators(self) -> list[dict[str, str]]:
+        return []
+
+    def time_layers(self, runs: int) -> list[dict[str, Any]] | str:
+        passes = []
+        for _ in range(runs):
+            with self._asking(_request("s")):
+                steps = range(self._count())
+                passes.append([(float(self._array([])), self._array([self._count()], "u1").tobytes()) for _ in steps])
+        return [
+            describe_step(same[0][1].decode(errors="replace"), float(np.median([ms for ms, _ in same])))
+            for same in zip(*passes, strict=True)
+        ]

@@ -1,0 +1,60 @@
+import os
+
+import numpy as np
+import pytest
+
+import edgekit
+from edgekit.runtimes.targets import open_target
+from support.devices import write_benchmark_model
+from support.tiny_files import images
+
+pytestmark = pytest.mark.usefixtures("adb")
+
+QUICK = {"seconds": 0.01, "scaling": False}
+
+
+@pytest.mark.parametrize(("percentiles", "median_ms"), [(True, 2.0), (False, 2.1005)])
+def test_benchmark_models_output_becomes_a_profile(files, tmp_path, percentiles, median_ms):
+    write_benchmark_model(tmp_path / "benchmark_model", percentiles=percentiles)
+    profile = edgekit.profile(files.slow_tflite, "adb://phone1", per_layer=True, **QUICK).files[0].profile
+    assert (profile.load_ms, profile.first_run_ms, profile.median_ms) == (1250, 9, median_ms)
+    assert (profile.p90_ms, profile.peak_memory_bytes) == (None, 6 * 2**20)
+    layers = {layer.module: layer.ms for layer in profile.layers}
+    assert layers == {"features.0": 1.0, "features.1": 0.75, "features.2": 0.25}
+    assert [(slow.module, slow.operator) for slow in profile.slow_operators] == [("features.1", "HARD_SWISH")]
+
+
+def test_native_files_run_and_are_timed_beside_tflite_on_pinned_cores(files):
+    with open_target("adb://") as target, target.open(files.native) as run:
+        np.testing.assert_array_equal(run(images(2)), edgekit.load(files.native)(images(2)))
+    report = edgekit.profile([files.slow_tflite, files.native], "adb://", cores=[min(os.sched_getaffinity(0))], **QUICK)
+    assert report.cpu.cores == 1 and report.files[0].profile.speedup.over == "model.so"
+
+
+@pytest.mark.parametrize(
+    ("first", "message"),
+    [
+        ("echo 'ERROR: Failed to load model'; exit 1", "(?s)status 1.*Failed to load model"),
+        ("kill -SEGV $$", "status 139"),
+        ("exit 0", "printed no timings"),
+        ("exec sleep 600", "no answer within 2 s"),
+    ],
+)
+def test_a_failing_benchmark_is_an_error(files, tmp_path, first, message):
+    write_benchmark_model(tmp_path / "benchmark_model", first)
+    with pytest.raises(edgekit.InputError, match=message):
+        edgekit.profile(files.slow_tflite, "adb://phone1", timeout=2, **QUICK)
+
+
+def test_what_cannot_work_says_why(files, monkeypatch):
+    with pytest.raises(edgekit.InputError, match="device 'phone2' not found"):
+        edgekit.profile(files.tflite, "adb://phone2")
+    assert "device 'phone2' not found" in edgekit.doctor("adb://phone2").failures[0]
+    with pytest.raises(edgekit.InputError, match="has no ONNX Runtime"):
+        edgekit.profile(files.onnx, "adb://")
+    with open_target("adb://") as target, target.open(files.tflite) as run:  # noqa: SIM117
+        with pytest.raises(edgekit.InputError, match="can only profile TFLite"):
+            run(images(1))
+    monkeypatch.delenv("EDGEKIT_BENCHMARK_MODEL")
+    with pytest.raises(edgekit.InputError, match="set EDGEKIT_BENCHMARK_MODEL"):
+        edgekit.profile(files.tflite, "adb://")
