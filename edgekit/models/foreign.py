@@ -13,6 +13,12 @@ from edgekit.models.card import Origin, for_channels, update_card
 from edgekit.models.download import WeightsUnavailable, fetch, read_weights
 from edgekit.models.untrained import batch_norms, mark_untrained
 
+# torchvision builds these differently once it is given weights, and a checkpoint must find the same model again.
+_AS_IF_PRETRAINED: dict[str, dict[str, Any]] = {
+    "googlenet": {"transform_input": True, "init_weights": True, "aux_logits": False},
+    "inception_v3": {"transform_input": True, "init_weights": True},
+}
+
 
 def from_timm(name: str, pretrained: bool) -> nn.Module:
     timm = require("timm", "zoo")
@@ -68,7 +74,7 @@ def from_torchvision(name: str, pretrained: bool) -> nn.Module:
         read_weights(fetch(weights.url))  # refuses a file that holds more than tensors, before torchvision opens it
         module = models.get_model(name, weights=weights)
     else:
-        module = models.get_model(name) if classifier else models.get_model(name, weights_backbone=None)
+        module = models.get_model(name, **_AS_IF_PRETRAINED.get(name, {} if classifier else {"weights_backbone": None}))
         mark_untrained(module)
     update_card(module, name=f"torchvision:{name}", origin=Origin(model=f"torchvision:{name}"))
     if weights is not None and classifier:

@@ -8,13 +8,15 @@ from edgekit.blocks import ConvNorm, GhostBottleneck, SandGlass, round_channels
 from edgekit.models.classifier import Classifier
 
 # channels, repeats, stride
-SANDGLASS = ((64, 2, 1), (128, 3, 2))
-GHOST = ((32, 2, 1), (64, 3, 2))
+SANDGLASS = ((32, 1, 1), (96, 2, 2), (192, 2, 2))
+GHOST = ((32, 1, 1), (64, 2, 2), (128, 2, 2))
 RESNET20 = ((16, 3, 1), (32, 3, 2), (64, 3, 2))
 
+Units = list[tuple[int, int, int]]
+"""Each block's input channels, output channels and stride."""
 
-def _units(table: tuple[tuple[int, int, int], ...], width: float) -> list[tuple[int, int, int]]:
-    """Each block's input channels, output channels and stride."""
+
+def _units(table: tuple[tuple[int, int, int], ...], width: float) -> Units:
     units = []
     before = round_channels(table[0][0] * width, 4)
     for channels, repeats, stride in table:
@@ -24,20 +26,25 @@ def _units(table: tuple[tuple[int, int, int], ...], width: float) -> list[tuple[
     return units
 
 
+def _tiny(blocks: list[nn.Module], units: Units, num_classes: int, in_channels: int) -> Classifier:
+    # On a CPU, few dense channels are cheaper to train at full size than many depthwise ones.
+    stem = nn.Sequential(ConvNorm(in_channels, 16, 3, act=nn.ReLU), ConvNorm(16, units[0][0], 3, 2, act=nn.ReLU))
+    return Classifier(stem, blocks, ConvNorm(units[-1][1], 256, act=nn.ReLU), 256, num_classes, dropout=0)
+
+
 def sandglass_tiny(width: float, num_classes: int, in_channels: int) -> Classifier:
     units = _units(SANDGLASS, width)
-    stem = ConvNorm(in_channels, units[0][0], 3, 2, act=nn.ReLU6)
-    blocks = [SandGlass(before, after, stride, reduction=2) for before, after, stride in units]
-    head = ConvNorm(units[-1][1], 256, act=nn.ReLU6)
-    return Classifier(stem, blocks, head, 256, num_classes, dropout=0)
+    blocks: list[nn.Module] = [
+        SandGlass(before, after, stride, reduction=2 if stride == 1 else 1, first_depthwise=stride == 1)
+        for before, after, stride in units
+    ]
+    return _tiny(blocks, units, num_classes, in_channels)
 
 
 def ghost_tiny(width: float, num_classes: int, in_channels: int) -> Classifier:
     units = _units(GHOST, width)
-    stem = ConvNorm(in_channels, units[0][0], 3, 2, act=nn.ReLU)
-    blocks = [GhostBottleneck(before, after, 3 * after, stride) for before, after, stride in units]
-    head = ConvNorm(units[-1][1], 256, act=nn.ReLU)
-    return Classifier(stem, blocks, head, 256, num_classes, dropout=0)
+    blocks: list[nn.Module] = [GhostBottleneck(before, after, 2 * after, stride) for before, after, stride in units]
+    return _tiny(blocks, units, num_classes, in_channels)
 
 
 class _Residual(nn.Module):

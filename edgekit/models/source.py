@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from edgekit.data import Preprocessing
+from edgekit.data import Preprocessing, imagenet_labels
 from edgekit.errors import InputError
 from edgekit.models import foreign, zoo
 from edgekit.models.card import Card, Origin, apply_edit, card_of, update_card
@@ -121,6 +121,7 @@ def _load_weights(module: nn.Module, path: Path) -> None:
     naming = zoo.ZOO[origin.model].naming if origin and origin.model in zoo.ZOO else None
     if naming and next(iter(module.state_dict())) not in state:  # the published file, fetched by hand
         state = naming.translate(module, state)
+        update_card(module, labels=imagenet_labels() if origin and origin.num_classes == 1000 else None)
     _load_state(module, state, path)
 
 

@@ -4,6 +4,7 @@ from itertools import pairwise
 
 from torch import nn
 
+from edgekit.blocks import AdderConv2d
 from edgekit.errors import InputError
 from edgekit.models.card import apply_edit
 from edgekit.models.edits import AdderLayers
@@ -30,7 +31,8 @@ def to_adder(model: nn.Module, keep_ends: bool = True) -> list[str]:
         and isinstance(conv.padding, tuple)
         and isinstance(successor.get(conv), nn.BatchNorm2d)
     ]
-    if not names:
+    if names:
+        apply_edit(model, AdderLayers(layers=tuple(names)))
+    elif not any(isinstance(layer, AdderConv2d) for layer in leaves):
         raise InputError("the model has no plain convolution followed by batch norm to turn into an adder layer")
-    apply_edit(model, AdderLayers(layers=tuple(names)))
     return names

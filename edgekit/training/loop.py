@@ -16,7 +16,7 @@ from edgekit.errors import InputError, require
 from edgekit.progress import console, track
 from edgekit.training.augment import augment
 from edgekit.training.objective import Objective
-from edgekit.training.samples import Samples, data_mismatch
+from edgekit.training.samples import Samples, trying_on
 from edgekit.training.schedule import Schedule
 from edgekit.training.scores import device_of, evaluating
 from edgekit.training.snapshot import History, Record, Snapshot, run_digest
@@ -123,21 +123,16 @@ def fit(
 @contextmanager
 def _placed(objective: Objective, samples: Samples, device: torch.device) -> Iterator[None]:
     """Put `objective` on `device`, channels last if it allows that. Afterwards, undo it and restore the generators."""
-    home = device_of(objective)
+    home, batch = device_of(objective), samples.take(np.arange(min(2, len(samples))), device)
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         try:
-            for layout in (
-                torch.channels_last,
-                torch.contiguous_format,
-            ):  # the first is far faster; `view` may refuse it
-                _set_layout(objective.to(device), layout)
+            with trying_on(samples.data), evaluating(objective.to(device)):
                 try:
-                    with evaluating(objective):
-                        objective(*samples.take(np.arange(min(2, len(samples))), device))
-                    break
-                except (RuntimeError, TypeError, IndexError) as error:
-                    if layout == torch.contiguous_format:
-                        raise data_mismatch(samples.data, error) from error
+                    _set_layout(objective, torch.channels_last)  # much the faster for depthwise layers
+                    objective(*batch)
+                except RuntimeError:  # `view` refuses that layout
+                    _set_layout(objective, torch.contiguous_format)
+                    objective(*batch)
             yield
         finally:
             _set_layout(objective.to(home).eval(), torch.contiguous_format)

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -16,9 +17,16 @@ MEMORY_LIMIT_BYTES = 1_000_000_000
 _READ_SIZE = 256
 
 
-def data_mismatch(data: IndexedData, error: Exception) -> InputError:
-    shapes = " and ".join(map(str, data.sample_shapes))
-    return InputError(f"the model fails on samples of shape {shapes} from {data.source}: {error}")
+@contextmanager
+def trying_on(data: IndexedData) -> Iterator[None]:
+    """Around a model's first run, whose failure most likely means that the data does not fit it."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (RuntimeError, TypeError, ValueError, IndexError, AssertionError) as error:
+        shapes = " and ".join(map(str, data.sample_shapes))
+        raise InputError(f"the model fails on samples of shape {shapes} from {data.source}: {error}") from error
 
 
 class Samples:

@@ -19,7 +19,7 @@ from edgekit.models.source import build, names_a_checkpoint, resolve
 from edgekit.models.untrained import is_untrained, seeded
 from edgekit.training.layers import weight_layers
 from edgekit.training.objective import logits_of
-from edgekit.training.samples import Samples, data_mismatch
+from edgekit.training.samples import Samples, trying_on
 from edgekit.training.scores import evaluating
 
 Model = str | Path | nn.Module
@@ -123,11 +123,8 @@ def open_indexed(
 
 
 def count_classes(module: nn.Module, data: IndexedData) -> int:
-    try:
-        with evaluating(module):
-            return logits_of(module(*map(torch.from_numpy, data.take([0]).inputs))).shape[1]
-    except (RuntimeError, TypeError, IndexError) as error:
-        raise data_mismatch(data, error) from error
+    with trying_on(data), evaluating(module):
+        return logits_of(module(*map(torch.from_numpy, data.take([0]).inputs))).shape[1]
 
 
 def _resized(preprocessing: Preprocessing | None, size: int) -> Preprocessing:
