@@ -8,14 +8,24 @@ from typing import Any
 import onnx
 
 _ADDED_BY_OPTIMIZER = re.compile(r"^fused |(_nchwc|_token_\d+|_quant)+$")
-_NO_ARITHMETIC = {"Cast", "Flatten", "Identity", "Reshape", "Shape", "Squeeze", "Unsqueeze"}
+_NO_ARITHMETIC = {
+    "Cast",
+    "Flatten",
+    "Identity",
+    "Reshape",
+    "Shape",
+    "Squeeze",
+    "Unsqueeze",
+    "ReorderInput",
+    "ReorderOutput",
+}
 _GIVE_FLOATS = {"DequantizeLinear", "DynamicQuantizeMatMul", "MatMulIntegerToFloat", "MatMulNBits"}
 _FLOAT_TYPES = {onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE}
 
 
 class OptimizedGraph:
-    def __init__(self, path: Path, optimized: bytes) -> None:
-        self._graph = onnx.load_model_from_string(optimized).graph
+    def __init__(self, path: Path, graph: bytes, steps: list[dict[str, Any]]) -> None:
+        self._graph, self._steps = onnx.load_model_from_string(graph).graph, steps
         self._written = onnx.load_model(path, format="protobuf", load_external_data=False).graph
         nameless: Counter[str] = Counter()
         expanded = [node for node in self._graph.node if not node.name]
@@ -23,12 +33,12 @@ class OptimizedGraph:
             node.name = _stand_in_name(node.op_type, nameless)
         self._origins = self._find_origins({node.name for node in expanded})
 
-    def name_steps(self, steps: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """Give each step of a profile the name of the file's node that it came from."""
+    def named_steps(self) -> list[dict[str, Any]]:
+        """Each step of the profile, under the name of the file's node that it came from."""
         known = {node.name for node in self._graph.node}
         nameless: Counter[str] = Counter()
         named = []
-        for step in steps:
+        for step in self._steps:
             name = step["name"] if step["name"] in known else _stand_in_name(step["operator"], nameless)
             named.append(step | {"name": self._origins.get(name, name)})
         return named
@@ -41,6 +51,7 @@ class OptimizedGraph:
         """
         producers = {tensor: node for node in self._written.node for tensor in node.output}
         written = producers | {node.name: node for node in self._written.node if node.name}
+        has_names = any(node.name for node in self._written.node)
         found: dict[str, str] = {}
         for node in self._graph.node:
             names = (node.name, _ADDED_BY_OPTIMIZER.sub("", node.name), *node.output)
@@ -48,7 +59,8 @@ class OptimizedGraph:
                 # A conv that swallowed its activation is named after the activation's output.
                 while node.op_type.endswith("Conv") and "Conv" not in source.op_type and source.input[0] in producers:
                     source = producers[source.input[0]]
-                found[node.name] = source.name or source.output[0]
+                if source.name or not has_names:
+                    found[node.name] = source.name or source.output[0]
         for nodes, near, far in ((self._graph.node, "input", "output"), (self._graph.node[::-1], "output", "input")):
             owners: dict[str, str] = {}
             for node in nodes:

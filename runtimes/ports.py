@@ -63,7 +63,7 @@ def _check_cast(port: Port, array: np.ndarray) -> None:
     wanted = np.dtype(port.dtype)
     if wanted.kind == "f" and array.dtype.kind == "f":
         return
-    if wanted.kind in "iu" and array.dtype.kind in "iub":
+    if wanted.kind in "iu" and array.dtype.kind in "iub" and (port.pixels or port.scale is None):
         if np.iinfo(wanted).min <= array.min() and array.max() <= np.iinfo(wanted).max:
             return
         raise InputError(f"input `{port.name}` holds values beyond the range of {port.dtype}")

@@ -18,7 +18,7 @@ Column = Callable[[FileReport], str]
 class Table:
     headings: list[str]
     rows: list[list[str]]
-    """A cell's second line, if it has one, is the interval or a detail."""
+    """A cell's further lines are the interval or details."""
 
 
 def size(count: float) -> str:
@@ -61,7 +61,9 @@ def _worst_snr(accuracy: Accuracy) -> str:
 
 
 def _throughput(profile: Profile) -> str:
-    return "\n".join(f"{count}: {rate:,.0f}/s" for count, rate in profile.runs_per_second.items())
+    return "\n".join(
+        f"{rate:,.{0 if rate >= 10 else 2}f} on {count}" for count, rate in profile.runs_per_second.items()
+    )
 
 
 _COMPARISON: dict[str, Column] = {
@@ -81,7 +83,7 @@ _TIMING: dict[str, Column] = {
     "p90": _column("profile.p90_ms", duration),
     "p99": _column("profile.p99_ms", duration),
     "memory": _column("profile.peak_memory_bytes", size),
-    "runs by\nthreads": _column("profile", _throughput),
+    "runs/s on\nthreads": _column("profile", _throughput),
 }
 
 

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from rich import box
-from rich.console import Group, RenderableType
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.table import Table
 from rich.text import Text
 
@@ -29,11 +30,11 @@ def _parts(report: Report) -> Iterator[RenderableType]:
         yield plain(f"FAILED: {failure}", "bold red")
     if report.model:
         yield plain(report.model, "bold")
-    yield _draw(tables.comparison(report))
+    yield _Drawn(tables.comparison(report))
     # Where accuracy is the subject, the details of timing are left to the page and the JSON.
     detailed = not any(file.accuracy for file in report.files)
     if detailed and (timing := tables.timing(report)).rows:
-        yield _draw(timing)
+        yield _Drawn(timing)
     for line in tables.legend(report):
         yield plain(line, "dim")
     for file in report.files:
@@ -53,22 +54,33 @@ def _some(names: list[str]) -> str:
     return ", ".join(names[:_NAMES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")
 
 
-def _draw(table: tables.Table, text_columns: int = 1) -> Table:
-    drawn = Table(box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 0, 0, 1), show_edge=False)
-    for index, heading in enumerate(table.headings):
-        is_text = index < text_columns
-        drawn.add_column(plain(heading), justify="left" if is_text else "right", overflow="fold", no_wrap=not is_text)
-    for row in table.rows:
-        cells = [plain(cell) for cell in row]
-        for heading, cell in zip(table.headings, cells, strict=True):
-            if "\n" in cell.plain and "threads" not in heading:
-                cell.stylize("dim", cell.plain.index("\n"))
-        drawn.add_row(*cells)
-    drawn.caption = " "
-    return drawn
+@dataclass
+class _Drawn:
+    table: tables.Table
+    text_columns: int = 1
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        roomy = self._with_gap(1)
+        fits = console.measure(roomy, options=options.update_width(10_000)).maximum <= options.max_width
+        yield roomy if fits else self._with_gap(0)
+        yield Text()
+
+    def _with_gap(self, gap: int) -> Table:
+        drawn = Table(box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 0, 0, gap), show_edge=False)
+        for index, heading in enumerate(self.table.headings):
+            is_text = index < self.text_columns
+            drawn.add_column(
+                plain(heading), justify="left" if is_text else "right", overflow="fold", no_wrap=not is_text
+            )
+        for row in self.table.rows:
+            cells = [plain(cell) for cell in row]
+            for cell in cells:
+                cell.highlight_regex(r"(?s)\n.*", "dim")
+            drawn.add_row(*cells)
+        return drawn
 
 
-def _layer_times(file: FileReport) -> Table:
+def _layer_times(file: FileReport) -> _Drawn:
     layers = file.profile.layers if file.profile else []
     total, longest = sum(layer.ms for layer in layers) or 1, max(layer.ms for layer in layers) or 1
     rows = [
@@ -81,4 +93,4 @@ def _layer_times(file: FileReport) -> Table:
         for layer in layers
     ]
     rows.append(["sum", "", tables.duration(sum(layer.ms for layer in layers)), ""])
-    return _draw(tables.Table([f"\n{file.name}", "operators", "time", "share"], rows), text_columns=2)
+    return _Drawn(tables.Table([file.name, "operators", "time", "share"], rows), text_columns=2)

@@ -38,14 +38,6 @@ class Engine(abc.ABC):
         """The call to time: the runtime's work on these inputs, with as little of ours as possible."""
         return functools.partial(self.run, inputs)
 
-    def slow_operators(self) -> list[dict[str, str]]:
-        """The name, operator and reason of each node that misses the runtime's fast kernels."""
-        return []
-
-    @abc.abstractmethod
-    def time_layers(self, inputs: Sequence[np.ndarray], runs: int) -> list[dict[str, Any]] | str:
-        """The name, operator and median ms of each step, in the order they run. Or else why there are none."""
-
 
 def engine_class(file_format: str) -> type[Engine]:
     return importlib.import_module(f".{file_format}_engine", __package__).ENGINE

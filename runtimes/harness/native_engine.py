@@ -85,6 +85,9 @@ class NativeEngine(Engine):
         arguments = _addresses(inputs), _addresses(self._new_outputs()), self._context
         return lambda: check_status(self._run(*arguments), self._interface["cpus"])
 
+    def slow_operators(self) -> list[dict[str, str]]:
+        return []
+
     def time_layers(self, inputs: Sequence[np.ndarray], runs: int) -> list[dict[str, Any]] | str:
         arena = np.zeros(self._function("arena_size")(1), np.uint8)
         arguments = _addresses(inputs), _addresses(self._new_outputs()), arena.ctypes.data

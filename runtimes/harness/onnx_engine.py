@@ -16,6 +16,8 @@ from .engine import Engine, Refusal
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 _KERNEL_EVENT = "_kernel_time"
+_SIZES = ("activation_size", "parameter_size", "output_size")
+_TRIVIAL_BYTES = 16384
 
 
 class OnnxEngine(Engine):
@@ -56,30 +58,35 @@ class OnnxEngine(Engine):
     def bind(self, inputs: Sequence[np.ndarray]) -> Callable[[], object]:
         return functools.partial(self._session.run, None, dict(zip(self._names, inputs)))
 
-    def optimized_graph(self) -> bytes:
-        """The file as ONNX Runtime rewrites it for this CPU."""
-        with tempfile.TemporaryDirectory() as folder:
-            path = os.path.join(folder, "optimized.onnx")
-            self._create_session(optimized_model_filepath=path)
-            with open(path, "rb") as file:
-                return file.read()
+    def optimized_graph(self, runs: int = 0, inputs: Sequence[np.ndarray] = ()) -> dict[str, Any]:
+        """The file as ONNX Runtime rewrites it for this CPU, and with `runs` each node's operator and median ms.
 
-    def time_layers(self, inputs: Sequence[np.ndarray], runs: int) -> list[dict[str, Any]]:
+        Both come from one session, because the next one would number the nodes that it adds differently.
+        """
         with tempfile.TemporaryDirectory() as folder:
-            session = self._create_session(enable_profiling=True, profile_file_prefix=os.path.join(folder, "trace"))
+            graph, trace = os.path.join(folder, "optimized.onnx"), os.path.join(folder, "trace")
+            session = self._create_session(
+                optimized_model_filepath=graph, enable_profiling=True, profile_file_prefix=trace
+            )
             for _ in range(runs):
                 session.run(None, dict(zip(self._names, inputs)))
-            with open(session.end_profiling(), encoding="utf-8") as file:
-                events = json.load(file)
-        microseconds: dict[tuple[str, str], list[int]] = {}
-        for event in events:
-            if event["cat"] == "Node" and event["name"].endswith(_KERNEL_EVENT):
-                node = event["name"][: -len(_KERNEL_EVENT)], event["args"]["op_name"]
-                microseconds.setdefault(node, []).append(event["dur"])
-        return [
-            {"name": name, "operator": operator, "ms": statistics.median(times) / 1000}
-            for (name, operator), times in microseconds.items()
-        ]
+            with open(session.end_profiling(), encoding="utf-8") as events, open(graph, "rb") as file:
+                return {"graph": file.read(), "steps": _steps(json.load(events))}
+
+
+def _steps(events: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    microseconds: dict[tuple[str, str], list[int]] = {}
+    trivial = set()
+    for event in events:
+        if event["cat"] == "Node" and event["name"].endswith(_KERNEL_EVENT):
+            node = event["name"][: -len(_KERNEL_EVENT)], event["args"]["op_name"]
+            microseconds.setdefault(node, []).append(event["dur"])
+            if sum(int(event["args"].get(size, _TRIVIAL_BYTES)) for size in _SIZES) < _TRIVIAL_BYTES:
+                trivial.add(node)
+    medians = {node: statistics.median(times) / 1000 for node, times in microseconds.items()}
+    # The profiler counts its own bookkeeping, some microseconds, into every node. A node with no work shows how much.
+    overhead = min((medians[node] for node in trivial), default=0)
+    return [{"name": name, "operator": kind, "ms": max(ms - overhead, 0)} for (name, kind), ms in medians.items()]
 
 
 ENGINE = OnnxEngine

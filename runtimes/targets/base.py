@@ -54,11 +54,11 @@ class TargetEngine(abc.ABC):
 
     @abc.abstractmethod
     def slow_operators(self) -> list[dict[str, str]]:
-        """As `harness.engine.Engine.slow_operators`."""
+        """The name, operator and reason of each node that misses the runtime's fast kernels."""
 
     @abc.abstractmethod
     def time_layers(self, runs: int) -> list[dict[str, Any]] | str:
-        """As `harness.engine.Engine.time_layers`."""
+        """The name, operator and median ms of each step, in the order they run. Or else why there are none."""
 
 
 class Target(abc.ABC):

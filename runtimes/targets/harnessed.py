@@ -1,11 +1,10 @@
 """Targets that have a Python, and run the harness in it."""
 
 import contextlib
-import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,6 +16,9 @@ from edgekit.runtimes.formats import check_architecture
 from edgekit.runtimes.harness import timing
 from edgekit.runtimes.targets.base import ColdStart, Target, TargetEngine, Timed
 from edgekit.runtimes.targets.connection import Connection
+
+if TYPE_CHECKING:
+    from edgekit.runtimes.onnx_graph import OptimizedGraph
 
 _handles = itertools.count()
 
@@ -60,17 +62,17 @@ class HarnessEngine(TargetEngine):
 class OnnxHarnessEngine(HarnessEngine):
     """The device has no `onnx` package, so its optimized graph is read here."""
 
-    @functools.cached_property
-    def _graph(self) -> Any:
+    def _optimized(self, runs: int = 0) -> "OptimizedGraph":
         from edgekit.runtimes.onnx_graph import OptimizedGraph
 
-        return OptimizedGraph(self.path, self.call("ask", question="optimized_graph", arguments=[]))
+        found = self.call("ask", runs, question="optimized_graph", arguments=[runs, self.samples if runs else []])
+        return OptimizedGraph(self.path, **found)
 
     def slow_operators(self) -> list[dict[str, str]]:
-        return self._graph.slow_operators(quantized=self.manifest.precision == "int8")
+        return self._optimized().slow_operators(quantized=self.manifest.precision == "int8")
 
     def time_layers(self, runs: int) -> list[dict[str, Any]] | str:
-        return self._graph.name_steps(super().time_layers(runs))
+        return self._optimized(runs).named_steps()
 
 
 class HarnessedTarget(Target):

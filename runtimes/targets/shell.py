@@ -104,7 +104,8 @@ class ShellTarget(Target):
 
         if file_format != "native":
             raise InputError(f"{self.name} {self._lacks}, so it cannot run {file_format} files. Export --to native")
-        return f"{static_runner.RUNTIME}, linked by {static_runner.find_compiler(self.cpu().architecture)[0]}"
+        compilers = static_runner.find_compilers(self.cpu().architecture)
+        return f"{static_runner.RUNTIME}, linked by {' or '.join(compilers)}"
 
     def pin(self, cores: Sequence[int]) -> None:
         launcher = f"taskset {sum(1 << core for core in set(cores)):x}"

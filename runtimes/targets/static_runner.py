@@ -36,20 +36,19 @@ _TOOLCHAINS = {  # GNU's name and Zig's
 }
 
 
-def find_compiler(architecture: str) -> tuple[str, list[str]]:
-    """The name and the command of a C compiler that links static Linux programs for that architecture."""
+def find_compilers(architecture: str) -> dict[str, list[str]]:
+    """The C compilers for Linux on that architecture, by name. Zig is last: its first use builds a C library."""
     if architecture not in _TOOLCHAINS:
         raise InputError(f"there is no native code for {architecture}")
     gnu, zig = _TOOLCHAINS[architecture]
-    # Zig comes first where it is installed: that is the user's way round a system without a static C library.
-    if importlib.util.find_spec("ziglang"):
-        return "zig", [sys.executable, "-m", "ziglang", "cc", "-target", zig]
     is_own = sys.platform == "linux" and gnu.startswith(platform.machine())
-    for name in [f"{gnu}-gcc", *["cc"] * is_own]:
-        if shutil.which(name):
-            return name, [name]
-    package = "gcc-" + gnu.replace("_", "-")
-    raise InputError(f"the static runner needs a C compiler for {architecture}: `pip install ziglang`, or {package}")
+    name = "cc" if is_own else f"{gnu}-gcc"
+    compilers = {name: [name]} if shutil.which(name) else {}
+    if importlib.util.find_spec("ziglang"):
+        compilers["zig"] = [sys.executable, "-m", "ziglang", "cc", "-target", zig]
+    if not compilers:
+        raise InputError(f"the static runner needs a C compiler for {architecture}: {name}, or `pip install ziglang`")
+    return compilers
 
 
 def _link(library: Path, prefix: str, architecture: str) -> bytes:
@@ -60,9 +59,14 @@ def _link(library: Path, prefix: str, architecture: str) -> bytes:
         raise InputError(f"{library} has a damaged manifest: {prefix!r} is no symbol prefix")
     with tempfile.TemporaryDirectory() as folder:
         runner, source = Path(folder, "runner"), Path(__file__).with_suffix(".c")
-        options = ["-O2", "-s", "-static", "-pthread", f"-DPREFIX={prefix}"]
-        run_program([*find_compiler(architecture)[1], *options, source, model, "-lm", "-o", runner], f"linking {model}")
-        return runner.read_bytes()
+        arguments = ["-O2", "-s", "-static", "-pthread", f"-DPREFIX={prefix}", str(source), str(model), "-lm"]
+        for name, compiler in find_compilers(architecture).items():
+            try:
+                run_program([*compiler, *arguments, "-o", runner], f"linking {model} statically with {name}")
+                return runner.read_bytes()
+            except InputError as error:  # not every system has a static C library
+                failure = error
+        raise failure
 
 
 def _size(shape: list[int], dtype: str) -> int:
