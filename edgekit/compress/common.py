@@ -64,9 +64,9 @@ def example_for(model: nn.Module, samples: Calibration | None, input_shape: Sequ
         return samples.example
     preprocessing = card_of(model).preprocessing
     if input_shape is None and preprocessing is None:
-        raise InputError(f"the input of {card_of(model).name} is unknown: give data, or its shape with the batch axis")
-    shape = (1, *preprocessing.shape) if input_shape is None and preprocessing else tuple(input_shape or ())
-    example = (torch.randn(shape, generator=torch.Generator().manual_seed(0)),)
+        raise InputError(f"the input of {card_of(model).name} is unknown: give data, or one sample's shape")
+    shape = preprocessing.shape if input_shape is None and preprocessing else input_shape or ()
+    example = (torch.randn(1, *shape, generator=torch.Generator().manual_seed(0)),)
     outputs_of(model, example)
     return example
 

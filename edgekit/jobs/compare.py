@@ -139,8 +139,7 @@ class _FileTally:
 
 
 def _range_mismatch(port: Port, seen: tuple[float, float]) -> str | None:
-    calibrated = getattr(port, "calibrated_range", None)
-    if calibrated is None:
+    if (calibrated := port.calibrated_range) is None:
         return None
     small, large = sorted(max(map(abs, ends)) for ends in (calibrated, seen))
     if large <= _MAX_RANGE_RATIO * small:

@@ -54,7 +54,7 @@ def prune(
     samples: int = MAX_SAMPLES,
     max_drop: float | None = None,
     weights: str | Path | None = None,
-    input_shape: str | Sequence[int] | None = None,
+    input_shape: Sequence[int] | None = None,
     epochs: float | None = None,
     steps: int | None = None,
     batch_size: int | None = None,
@@ -82,14 +82,14 @@ def prune(
     check_max_drop(max_drop)
     run = Run.start(out)
     source = resolve(model, weights)
-    original, exclude, shape = source.module, exclude or (), _parsed_shape(input_shape)
+    original, exclude, shape = source.module, exclude or (), input_shape
 
     with ExitStack() as stack:
         seen, held = _open(original, data, tunes, samples, val is None, seed, stack)
         judged = held if val is None else _open_like(original, val, split="test")
         calibration = None if seen is None else Calibration(original, seen, samples, seed)
         if calibration is None and judged is not None and shape is None:
-            shape = (1, *judged.sample_shapes[0])
+            shape = judged.sample_shapes[0]
         known = calibration or shape or source.preprocessing
         example = example_for(original, calibration, shape) if known else None
         result = Pruning(model=source.name, checkpoint=run.checkpoint, before=_cost(original, example))
@@ -132,8 +132,7 @@ def prune(
         result._module = module
         if is_main_process():
             save_checkpoint(module, run.checkpoint)
-            for snapshot in run.snapshots:
-                snapshot.unlink(missing_ok=True)
+        run.forget_snapshots()
         result.notes += [*source.notes, *(seen.notes if seen else [])]
         if judged is None:
             result.notes.append("accuracy was not checked: give --val, or at least 10 samples as --data")
@@ -143,15 +142,6 @@ def prune(
     if card_of(module).origin is None:
         result.notes.append("edgekit did not build this module: to load the checkpoint, give it as the weights")
     return result
-
-
-def _parsed_shape(shape: str | Sequence[int] | None) -> Sequence[int] | None:
-    if not isinstance(shape, str):
-        return shape
-    sizes = shape.replace("x", ",").split(",")
-    if not all(size.strip().isdecimal() and int(size) for size in sizes):
-        raise InputError(f"cannot read the shape {shape!r}: write it like 1,3,224,224")
-    return [int(size) for size in sizes]
 
 
 def _open_like(module: nn.Module, data: Any, **options: Any) -> Data:

@@ -1,12 +1,9 @@
 """What `validate` compares files with: the PyTorch model, or another exported file."""
 
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from edgekit.data import Preprocessing
 from edgekit.errors import InputError
@@ -36,13 +33,12 @@ def describe_file(name: str, path: PathLike, manifest: Manifest) -> FileReport:
     )
 
 
-def open_reference(model: Any, weights: PathLike | None, like: Manifest) -> OpenReference:
-    """`like` is the manifest of a file that was made from this model."""
+def open_reference(model: Any, weights: PathLike | None) -> OpenReference:
     if isinstance(model, str | os.PathLike) and Path(model).suffix.lower() in (".onnx", ".tflite", ".so"):
         if weights is not None:
             raise InputError(f"{model} holds its own weights: leave out --weights")
         return _open_file(model)
-    return _open_module(model, weights, like)
+    return _open_module(model, weights)
 
 
 def _open_file(path: PathLike) -> OpenReference:
@@ -57,22 +53,8 @@ def _open_file(path: PathLike) -> OpenReference:
     )
 
 
-def _open_module(model: Any, weights: PathLike | None, like: Manifest) -> OpenReference:
-    import torch
-    from torch.utils._pytree import tree_leaves
+def _open_module(model: Any, weights: PathLike | None) -> OpenReference:
+    from edgekit.jobs.subject import open_subject  # only now is torch needed
 
-    from edgekit.models import resolve
-
-    source = resolve(model, None if weights is None else Path(weights))
-
-    def run(inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        try:
-            with torch.no_grad():
-                outputs = source.module(*map(torch.tensor, inputs))
-        except (RuntimeError, TypeError, ValueError, IndexError, AssertionError) as error:
-            raise InputError(f"the reference {source.name} cannot run on this data: {error}") from error
-        return [leaf.numpy() for leaf in tree_leaves(outputs) if isinstance(leaf, torch.Tensor)]
-
-    size_bytes = sum(parameter.nbytes for parameter in source.module.parameters())
-    report = FileReport(name="PyTorch", format="pytorch", precision="float32", size_bytes=size_bytes)
-    return OpenReference(run, report, source.preprocessing, source.labels, source.notes)
+    subject = open_subject(model, weights)
+    return OpenReference(subject.predict, subject.describe(), subject.preprocessing, subject.labels, subject.notes)

@@ -47,7 +47,7 @@ def validate(
         raise InputError("--max-drop and --weights need --reference: the float model that a drop is measured from")
     manifests = dict(zip(distinct_names(paths), map(read_manifest, paths), strict=True))
     first = next(iter(manifests.values()))
-    original = None if reference is None else open_reference(reference, weights, first)
+    original = None if reference is None else open_reference(reference, weights)
     classifier = looks_like_classifier(first.outputs)
 
     if labels is None:

@@ -1,34 +1,86 @@
 """How weights are kept. Each form puts a layer's weights on a grid that the exporters can store compactly."""
 
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
 
 from edgekit.errors import InputError
-from edgekit.graph import Graph, Kind, Node, Quant
+from edgekit.graph import Graph, Kind, Node, Quant, compose
+from edgekit.graph.plain import PlainTensor
+from edgekit.quantize import codebooks, few_bits
 from edgekit.quantize.rounding import round_to_integers
 from edgekit.quantize.statistics import Statistics
 
 _SMALL_WEIGHT = 16_384
 """Below this many values, a float layer of an int8 model keeps its weights exact."""
+_FEW_BITS_FROM = 8192
+"""Smaller layers, and depthwise ones, stay at 8 bits: they save little and lose much."""
+
+_FORMS = re.compile(r"dense|float16|int[2-8]|binary|pq|(codebook|gmm)-[1-8]")
+_LEVELS: dict[str, few_bits.Levels] = {
+    "int": few_bits.uniform,
+    "binary": few_bits.uniform,
+    "codebook-": codebooks.k_means,
+    "gmm-": codebooks.gaussian_mixture,
+}
 
 
 def check_form(form: str | None, precision: str) -> None:
-    if form not in (None, "int8"):
-        raise InputError(f"unknown storage {form!r}: choose int8")
+    if form is not None and not _FORMS.fullmatch(form):
+        raise InputError(
+            f"unknown storage {form!r}: choose float16, int2 to int8, codebook-N or gmm-N (N bits, 1 to 8), pq, "
+            "binary or dense"
+        )
+    if form == "float16" and precision == "int8":
+        raise InputError("int8 arithmetic needs weights of 8 bits or fewer: float16 goes with --precision float32")
+
+
+def _bits(form: str | None) -> int | None:
+    """Per weight, where the form has fewer than int8."""
+    if form in (None, "dense", "float16") or form[-1] == "8":
+        return None
+    return {"binary": 1, "pq": 2}.get(form) or int(form[-1])
 
 
 def levels(form: str | None) -> int | None:
     """How many steps lie between zero and the largest weight, where the form allows fewer than int8 does."""
-    return None
+    bits = _bits(form)
+    return None if bits is None else 2 ** (bits - 1)
+
+
+def notes(form: str | None, formats: Iterable[str]) -> list[str]:
+    """What to tell whoever asked for a form that a format cannot store."""
+    reasons = {
+        "tflite": "TFLite has no encoding for it that stays on XNNPACK",
+        "native": "its kernels read whole bytes",
+    }
+    return [
+        f"the {format} file holds its {form} weights at 8 bits each, so it is no smaller than with int8: {reason}"
+        for format, reason in reasons.items()
+        if format in formats and _bits(form)
+    ]
 
 
 def round_for_int8(
     weights: np.ndarray, covariance: np.ndarray | None, form: str | None, **kernel: Any
 ) -> tuple[np.ndarray, np.ndarray]:
-    """int8 codes and scales for an integer layer. The arguments are those of `round_to_integers`."""
-    return round_to_integers(weights, covariance, **kernel)
+    """int8 codes and scales. The arguments are those of `round_to_integers`."""
+    bits = _bits(form)
+    is_depthwise = len(weights) > 1 and weights.shape[1] == 1
+    if not form or not bits or is_depthwise or weights.size < _FEW_BITS_FROM or not weights.any():
+        return round_to_integers(weights, covariance, **kernel)
+    limits = kernel["limit"], kernel["least_scale"]
+    if form != "pq":
+        codes, scale = few_bits.round_to_levels(weights, covariance, _LEVELS[form.rstrip("1234567")], bits, *limits)
+    elif weights.shape[2] % few_bits.VECTOR == 0:
+        codes, scale = few_bits.round_to_vectors(weights, covariance, *limits)
+    else:
+        codes, scale = few_bits.round_to_levels(weights, covariance, codebooks.k_means, bits, *limits)
+    if kernel.get("lane_order") is not None:  # these kernels bound sums of codes too
+        return round_to_integers(codes * scale[..., None], None, **kernel)
+    return codes, scale
 
 
 def store_float_layers(
@@ -38,16 +90,62 @@ def store_float_layers(
 
     Without a `form`, these are the few float layers of an int8 model, and only large weights shrink.
     """
-    graph = graph.copy()
-    for node in graph.nodes:
-        if node.kind is Kind.WEIGHTED and node.output not in exact and _shrinks(graph, node, form):
-            weight = graph[node.inputs[1]].values
-            codes, scale = round_to_integers(weight.reshape(1, len(weight), -1), None, 127, np.float32([1e-30]))
-            quant = Quant.symmetric(scale.reshape(-1, *[1] * (weight.ndim - 1)), 127)
-            graph.update(node.inputs[1], data=quant.dequantize(codes.reshape(weight.shape)), quant=quant)
-    return graph
+    graph, readers = graph.copy(), graph.consumers()
+    # The statistics describe the float model's inputs, which an int8 model rescales.
+    rescaled = any(tensor.quant and tensor.data is None for tensor in graph.tensors.values())
+    for index, node in enumerate(graph.nodes):
+        if node.kind is not Kind.WEIGHTED:
+            continue
+        weight = graph[node.inputs[1]]
+        if form == "dense":
+            graph.tensors[weight.name] = PlainTensor(**vars(weight))
+        elif node.output in exact or not _shrinks(graph, node, form):
+            continue
+        elif form == "float16":
+            if np.abs(weight.values).max() <= np.finfo(np.float16).max:
+                graph.update(weight.name, data=weight.values.astype(np.float16).astype(np.float32))
+        else:
+            usable = len(readers[weight.name]) == 1 and not rescaled
+            graph.nodes[index] = _round_float_layer(graph, node, statistics if usable else None, form)
+    return graph.rewritten(_convolve_sparse_linear)
 
 
 def _shrinks(graph: Graph, node: Node, form: str | None) -> bool:
     weight = graph[node.inputs[1]]
     return weight.quant is None and not node.attrs.get("derived") and (form is not None or weight.size >= _SMALL_WEIGHT)
+
+
+def _round_float_layer(graph: Graph, node: Node, statistics: Statistics | None, form: str | None) -> Node:
+    from edgekit.quantize.weights import trusted_covariance  # it imports this module
+
+    weight = graph[node.inputs[1]].values
+    exact = weight.reshape(node.attrs.get("groups", 1), -1, weight[0].size)
+    patches = statistics.patches.get(node.output) if statistics else None
+    covariance = trusted_covariance(patches) if patches else None
+    codes, scale = round_for_int8(exact, covariance, form, limit=127, least_scale=np.float32([1e-30]))
+    quant = Quant.symmetric(scale.reshape(-1, *[1] * (weight.ndim - 1)), 127)
+    rounded = quant.dequantize(codes.reshape(weight.shape))
+    graph.update(node.inputs[1], data=rounded, quant=quant)
+    if patches is None:
+        return node
+    graph.module = node.module
+    drift = np.einsum("got,gt->go", rounded.reshape(exact.shape) - exact, patches.mean)
+    bias = graph.constant(graph[node.inputs[2]].values - drift.ravel())
+    return Node(node.op, (*node.inputs[:2], bias), node.output, node.attrs, node.clip)
+
+
+def _convolve_sparse_linear(graph: Graph, node: Node) -> str | None:
+    """TFLite stores an int8 layer sparsely only if it is a conv."""
+    if node.op != "linear" or any(graph[name].quant is None for name in (node.inputs[0], node.output)):
+        return None
+    x, weight, result = graph[node.inputs[0]], graph[node.inputs[1]], graph[node.output]
+    per_tensor = all(each.grid.step.size == each.grid.zero_point.size == 1 for each in (x, result))
+    if not per_tensor or isinstance(weight, PlainTensor) or np.count_nonzero(weight.values) > 0.4 * weight.size:
+        return None
+    column = graph.add("reshape", x.name, shape=(int(np.prod(x.shape[:-1])), x.shape[-1], 1, 1), quant=x.quant)
+    quant = Quant.symmetric(weight.grid.scale[..., None, None], weight.grid.high)
+    kernel = graph.constant(weight.values[..., None, None], quant)
+    y = graph.add(
+        "conv", column, kernel, node.inputs[2], clip=node.clip, quant=result.quant, groups=1, **compose.POINTWISE
+    )
+    return graph.add("reshape", y, shape=result.shape, quant=result.quant)

@@ -8,7 +8,7 @@ from edgekit.compress.common import weighted_layers
 from edgekit.compress.tracing import Trace
 from edgekit.models.zoo import IMAGENET_MODELS
 
-SHAPE = (1, 3, 8, 8)
+SHAPE = (3, 8, 8)
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +28,7 @@ def framed(width, *middle, last=None):
         if isinstance(norm, nn.BatchNorm2d):
             nn.init.uniform_(norm.weight, 0.5, 1.5)
             nn.init.normal_(norm.bias, std=0.3)
-    return models.settle(model, [torch.randn(16, *SHAPE[1:])])
+    return models.settle(model, [torch.randn(16, *SHAPE)])
 
 
 class Lambda(nn.Module):
@@ -64,7 +64,7 @@ CASES = {
 @pytest.mark.parametrize("with_data", [False, True])
 @pytest.mark.parametrize("case", CASES)
 def test_d1_removing_channels_that_contribute_nothing_keeps_outputs(case, with_data):
-    model, x = CASES[case](), torch.randn(32, *SHAPE[1:])
+    model, x = CASES[case](), torch.randn(32, *SHAPE)
     # Draw half of the channels at random, and let no layer read them.
     families = Trace(model, (x[:1],)).families()
     widths = {name: width // 2 for family in families if not family.pinned for name, width in family.widths.items()}
@@ -82,7 +82,7 @@ def test_the_surveys_neuron_rule_takes_a_row_and_the_next_layers_column():
     model = nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 4))
     matrix = torch.tensor([[0.3, 0.4, 0.2, 0.01], [0.01, 0.02, 0.4, 0.7], [0.2, 0.3, 0.1, 0.5], [0.6, 0.9, 0.8, 0.01]])
     model[0].weight.data, model[2].weight.data = matrix.clone(), matrix.clone()
-    pruned = prune_channels(model, 0.25, align=1, input_shape=(1, 4)).module
+    pruned = prune_channels(model, 0.25, align=1, input_shape=(4,)).module
     assert torch.equal(pruned[0].weight, matrix[1:])
     assert torch.equal(pruned[2].weight, matrix[:, 1:])
 
@@ -110,7 +110,7 @@ def test_d1_what_cannot_be_pruned_is_listed_with_a_reason(function, reason):
 
 
 def test_data_recovers_much_of_the_loss():
-    model, x = CASES["inverted residual"](), torch.randn(128, *SHAPE[1:])
+    model, x = CASES["inverted residual"](), torch.randn(128, *SHAPE)
     blind, refitted = (prune_channels(model, 0.3, data, input_shape=SHAPE).module for data in (None, x[:96]))
     assert (refitted(x[96:]) - model(x[96:])).norm() < 0.5 * (blind(x[96:]) - model(x[96:])).norm()
 
@@ -124,7 +124,7 @@ def test_an_impossible_share_of_macs_is_refused():
 def test_every_zoo_model_loses_half_its_macs(name):
     x = torch.randn(4, 3, 40, 40)
     model = models.settle(models.create(name, pretrained=False, num_classes=10), [x])
-    result = prune_channels(model, macs=0.5, input_shape=(1, 3, 40, 40))
+    result = prune_channels(model, macs=0.5, input_shape=(3, 40, 40))
     before, after = (sum(Trace(each, (x[:1],)).macs.values()) for each in (model, result.module))
     assert 0.45 < after / before <= 0.5
     assert all(len(weighted_layers(result.module)[layer].weight) % 8 == 0 for layer in result.changed)

@@ -39,14 +39,14 @@ def command(folder, options):
 
 
 def test_gradual_pruning_reaches_a_sparsity_that_one_shot_cannot(folder):
-    one_shot = command(folder, "--sparsity 0.9 --data DATA")
+    one_shot = command(folder, "--sparsity 0.95 --data DATA")
     assert one_shot.exit_code == 1
     assert "FAILED" in one_shot.output
-    gradual = command(folder, "--sparsity 0.9 --data DATA --val DATA --epochs 20 --lr 0.01 --augment none --json")
+    gradual = command(folder, "--sparsity 0.95 --data DATA --val DATA --epochs 30 --lr 0.02 --augment none --json")
     assert gradual.exit_code == 0
     assert json.loads(gradual.stdout)["accuracy"]["samples"] == 397
     for layer in resolve(folder / "out").module[::2]:
-        assert float((layer.weight == 0).float().mean()) == pytest.approx(0.9, abs=1e-3)
+        assert float((layer.weight == 0).float().mean()) == pytest.approx(0.95, abs=1e-3)
 
 
 def test_the_methods_compose_and_reload(folder):
@@ -86,7 +86,7 @@ def test_random_weights_are_still_known_as_such(tmp_path):
         ("--heads 0.5", "need --data"),
         ("--heads 0.5 --data DATA", "no heads"),
         ("--channels 0.5", "input of"),
-        ("--channels 0.5 --input-shape 1,63", "(1, 63)"),
+        ("--channels 0.5 --input-shape 63", "(1, 63)"),
         ("--channels 0.5 --macs 0.5 --data DATA", "not both"),
         ("--sparsity 0.5 --max-drop 1", "--max-drop needs"),
     ],

@@ -28,7 +28,7 @@ def measure(function, x, y=None, classifier=True, named=True, **port):
         format="onnx",
         model="m",
         precision="int8",
-        inputs=[Port(name="x", shape=shape, dtype="float32").model_copy(update=port)],
+        inputs=[Port(name="x", shape=shape, dtype="float32", **port)],
         outputs=[Port(name="y", shape=shape, dtype="float32")],
     )
     names = [f"c{i}" for i in range(x.shape[1])] if classifier and named else None

@@ -5,7 +5,7 @@ import typer
 
 import edgekit
 from edgekit.cli import training_options as shared
-from edgekit.cli.common import Json
+from edgekit.cli.common import InputShape, Json, parse_shape
 
 
 def _weights(text: str) -> Any:
@@ -39,9 +39,7 @@ def prune(
     rank_error: Annotated[float | None, _structure("Or to the lowest rank within this relative error.")] = None,
     share: Annotated[list[str] | None, _structure("Modules to share weights: a,b,c or a wildcard. Repeatable.")] = None,
     weights: shared.Weights = None,
-    input_shape: Annotated[
-        str | None, typer.Option(help="Such as 1,3,224,224, if nothing else gives it.", rich_help_panel="Model")
-    ] = None,
+    input_shape: InputShape = None,
     epochs: Annotated[
         float | None, typer.Option(help="Fine-tune, zeroing weights gradually.", rich_help_panel="Schedule")
     ] = None,
@@ -54,4 +52,4 @@ def prune(
 ) -> None:
     """Remove weights, channels, heads or blocks, factorize or share layers, and write a checkpoint."""
     options = {name: value for name, value in locals().items() if name != "as_json"}
-    shared.finish_once(edgekit.prune(**options), as_json)
+    shared.finish_once(edgekit.prune(**options | {"input_shape": parse_shape(input_shape)}), as_json)
