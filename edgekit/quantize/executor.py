@@ -67,12 +67,16 @@ class Executor(torch.nn.Module):
                 graph.update(name, data=np.ascontiguousarray(self._constant(name).detach().numpy()))
         return graph
 
+    def compute(self, node: Node, operands: list[torch.Tensor]) -> torch.Tensor:
+        """A node's result before it is clipped and rounded."""
+        return OPS[node.op].meaning(torch, *operands, **node.attrs)
+
     def _constant(self, name: str) -> torch.Tensor:
         value = self.constants[name]
         return self._rounded(name, value) if value.requires_grad else value
 
     def _apply(self, node: Node, operands: list[torch.Tensor]) -> torch.Tensor:
-        result = OPS[node.op].meaning(torch, *operands, **node.attrs)
+        result = self.compute(node, operands)
         if node.clip != NO_CLIP:
             # Unlike clamp, hardtanh has no gradient at the bounds, which is where a clipped tensor's values gather.
             result = torch.nn.functional.hardtanh(result, *node.clip)

@@ -41,7 +41,7 @@ class FormatRules:
         computed = graph.activations(node)
         if not computed or node.op not in self.int8_ops:
             return False
-        if node.op == "mean" and node.attrs["axes"] != (2, 3) and not self.channel_grids:
+        if node.op == "mean" and node.attrs["axes"] != (2, 3):
             return False
         # A table of constants has no measured range; only a single number is exact on a grid of its own.
         tables = [x for x in node.inputs if x not in computed and graph[x].dtype == "float32" and graph[x].size > 1]
@@ -59,7 +59,8 @@ class FormatRules:
         return graph.macs(node) * mac + weights * rates.per_weight + elements * rates.per_element
 
     def for_strict(self) -> "FormatRules":
-        return replace(self, int8_ops=self.int8_ops | self.strict_ops, float_output_ops=frozenset())
+        float_outputs = self.float_output_ops if self.channel_grids else frozenset[str]()
+        return replace(self, int8_ops=self.int8_ops | self.strict_ops, float_output_ops=float_outputs)
 
 
 _MOVES = frozenset(name for name, op in OPS.items() if op.kind is Kind.MOVE)
@@ -95,7 +96,8 @@ FORMATS = {
     "native": FormatRules(
         int8_ops=_COMMON | {"sub", "tanh", "gelu"},
         strict_ops=frozenset(),
-        float_output_ops=frozenset(OPS) - _MOVES,
+        float_output_ops=frozenset(name for name, op in OPS.items() if op.kind in (Kind.WEIGHTED, Kind.ELEMENTWISE))
+        | {"mean"},
         weight_limit=64,
         depthwise_weight_limit=64,
         int8=Cycles(1 / 64, 1 / 18, 0.04, 0.08),

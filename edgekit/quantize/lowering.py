@@ -26,10 +26,11 @@ def place_grids(graph: Graph, rules: FormatRules, grids: Mapping[str, Quant], fl
 
     for node in graph.nodes:
         placed.module, int8 = node.module, node.output not in float32
-        flexible = rules.channel_grids and not int8
-        inputs = tuple(x if flexible else read(x, int8) for x in node.inputs)
+        flexible = rules.channel_grids and node.op in rules.float_output_ops
+        reads_any = flexible and not int8 and node.kind is not Kind.WEIGHTED
+        inputs = tuple(x if reads_any else read(x, int8) for x in node.inputs)
         placed.nodes.append(replace(node, inputs=inputs))
-        if int8 or (flexible and node.op in rules.float_output_ops):
+        if int8 or flexible:
             placed.update(node.output, quant=grids.get(node.output))
     placed.module = ""
     placed.outputs = {port: read(name, False) for port, name in graph.outputs.items()}

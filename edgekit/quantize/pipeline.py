@@ -8,15 +8,15 @@ from edgekit.errors import InputError
 from edgekit.graph import Graph, Kind, Node
 from edgekit.manifest import Format
 from edgekit.quantize import lowering, storage
+from edgekit.quantize.bias import correct_biases, layer_results
 from edgekit.quantize.formats import FORMATS
-from edgekit.quantize.precision import GATED_OPS, Plan, Planner, grid_voters
+from edgekit.quantize.precision import GATED_OPS, RESCALE_CYCLES, Plan, Planner, grid_voters
 from edgekit.quantize.ranges import Ranges, choose_ranges
 from edgekit.quantize.recipe import Recipe
 from edgekit.quantize.statistics import Statistics
 from edgekit.quantize.weights import round_weights, shared_layers
 from edgekit.report.schema import LayerError
 
-_RESCALE_CYCLES = 0.4
 _NO_KERNEL, _BY_RECIPE, _SENSITIVE = "no int8 kernel", "set by the recipe", "its error outweighs its cost"
 
 
@@ -37,7 +37,7 @@ class Quantizer:
             raise InputError(f"the recipe's plan is for another model: this one has no `{min(unknown)}`")
         int8 = {node.output: node.output not in resolved.float32 for node in self.graph.nodes} | self._forced
         float32 = frozenset(name for name in int8 if not int8[name])
-        return [Plan(float32, frozenset(resolved.gated) - float32, resolved.price)]
+        return [Plan(float32, frozenset(resolved.gated), resolved.price)]
 
     def simulate(self, plan: Plan) -> Graph:
         """The quantized graph, with every tensor still on the float model's own scale."""
@@ -47,7 +47,10 @@ class Quantizer:
             grids = lowering.widen_for_kernels(self.graph, self._integer_nodes(plan.float32), grids)
         graph = lowering.place_grids(self.graph, self.rules, grids, plan.float32)
         graph = round_weights(graph, self.statistics, self.rules, plan.float32, self.recipe.storage)
-        return graph if self.rules.channel_grids else lowering.expand_activations(graph, self.rules, plan.gated)
+        if not self.rules.channel_grids:
+            graph = lowering.expand_activations(graph, self.rules, plan.gated)
+        examples = self.statistics.examples
+        return correct_biases(graph, examples, layer_results(self.graph, examples)) if examples else graph
 
     def lower(self, graph: Graph) -> Graph:
         graph = graph if self.rules.channel_grids else lowering.fold_factors(graph)
@@ -101,7 +104,7 @@ class Quantizer:
         for name in () if self.rules.channel_grids else tensors:
             beside = [*readers[name], *([producers[name]] if name in producers else [])]
             if name in ports or any(node.output in float32 and node.kind is not Kind.WEIGHTED for node in beside):
-                factor_costs[name] = price * _RESCALE_CYCLES * graph[name].size
+                factor_costs[name] = price * RESCALE_CYCLES * graph[name].size
         return choose_ranges(
             graph,
             self.statistics,

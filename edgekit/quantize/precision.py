@@ -6,7 +6,7 @@ error if any node beside it is int8, and a conversion if they differ. Lower pric
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from math import log
+from math import log, sqrt
 
 import networkx as nx
 import numpy as np
@@ -18,10 +18,12 @@ from edgekit.quantize.ranges import Ranges
 
 GATED_OPS = ("hardswish", "silu")
 
-_HARMLESS_ERROR = 0.004
-_TIME_WEIGHT = 6.0
-"""By default, 1% more time must buy this many percent less error."""
+_ERROR_WEIGHT = 0.8
+"""The default plan has the least of this × √error + ln(time): the larger the error, the more time a cut in it is worth."""
+_LEAST_SAVING = 0.5
+"""It also keeps this share of the time that int8 everywhere would save, however bad the model is at int8."""
 _GATE_CYCLES = 0.6
+RESCALE_CYCLES = 0.3
 _NODE_CYCLES = 2000
 _PRICES = np.geomspace(100, 1e-4, 25)
 """In output error per total time."""
@@ -58,10 +60,14 @@ class Planner:
         """The default plan, then ever more precise ones."""
         fastest = sum(self.rules.cycles(self.graph, node, True) + _NODE_CYCLES for node in self.graph.nodes)
         plans = [self._cut(price / fastest) for price in _PRICES]
-        merits = [log(self.error(plan) + _HARMLESS_ERROR) + _TIME_WEIGHT * log(self.cycles(plan)) for plan in plans]
-        default = plans[int(np.argmin(merits))]
-        # Many prices give one plan. The price that its ranges work with is the one that balances the two terms.
-        balance = _TIME_WEIGHT * (self.error(default) + _HARMLESS_ERROR) / self.cycles(default)
+        slowest = self.cycles(Plan(frozenset(node.output for node in self.graph.nodes), frozenset(), 0))
+        allowed = max(slowest - _LEAST_SAVING * (slowest - self.cycles(plans[0])), self.cycles(plans[0]))
+        default = min(
+            (plan for plan in plans if self.cycles(plan) <= allowed),
+            key=lambda plan: _ERROR_WEIGHT * sqrt(self.error(plan)) + log(self.cycles(plan)),
+        )
+        # Many prices give one plan. Its ranges work with the one at which the two terms balance.
+        balance = 2 * sqrt(self.error(default) + 1e-12) / _ERROR_WEIGHT / self.cycles(default)
         ladder = [Plan(default.float32, default.gated, balance)]
         for plan in plans:
             if self.error(plan) < 0.7 * self.error(ladder[-1]):
@@ -92,7 +98,10 @@ class Planner:
         return self.rules.cycles(self.graph, node, int8) + _NODE_CYCLES + gate
 
     def _conversion(self, name: str) -> float:
-        return self.rules.conversion_cycles * (self.graph[name].size + _NODE_CYCLES)
+        if self.rules.channel_grids:
+            return 0.0
+        rescaled = name in self.gated.grids and self.gated.grids[name].factor is not None and name not in self._ports
+        return (self.rules.conversion_cycles + RESCALE_CYCLES * rescaled) * self.graph[name].size + _NODE_CYCLES
 
     def _gains_from_gate(self, node: Node) -> list[str]:
         """The node's input and output, and what shares their factors downstream."""
@@ -131,7 +140,7 @@ class Planner:
                 network.add_edges_from([(voter, (name, "rounded")), ((name, "kept"), voter)])
         _, (_, wide) = nx.minimum_cut(network, "int8", "float32")
         float32 = frozenset(node.output for node in self.graph.nodes if node.output in wide)
-        return Plan(float32, gated - float32, price)
+        return Plan(float32, gated, price)
 
 
 def grid_voters(graph: Graph, rules: FormatRules) -> dict[str, list[str]]:

@@ -17,7 +17,9 @@ from edgekit.quantize.sharing import Sharing, find_sharing
 from edgekit.quantize.statistics import Statistics
 
 _STRENGTHS = (0.0, 0.5, 0.75, 1.0)
-_MARGINS = (0.7, 0.85, 1.0, 1.25, 1.6)
+_MARGINS = {False: (1.0, 1.25, 1.6), True: (1.0, 1.3)}
+"""Around the observed reach, and around the trimmed one."""
+_TRIMS = np.geomspace(1, 0.18, 8)
 _ZERO_POINTS = np.unique(np.rint(np.linspace(1, 15.9, 48) ** 2))
 _SMALLEST_FACTOR = 2.0**-9
 _SLACK = 0.05
@@ -46,6 +48,30 @@ class _Grid:
     """[side, channel]: how far from zero a range may usefully reach."""
     steepness: np.ndarray
     """How a sample's clipping error grows with the depth of the cut: a deeper cut into a map meets more pixels."""
+    samples: int
+
+    def clipping_error(self, reach: np.ndarray, folds: list[int]) -> np.ndarray:
+        """[side, channel], on average over the samples of these folds."""
+        peaks = self.peaks[folds]
+        depth = 2 * (np.minimum(peaks, self.room[:, None]) - reach[:, None].astype(np.float32)).clip(min=0)
+        errors = np.square(self.pulls[folds] * (depth / np.maximum(peaks, 1e-30)) ** self.steepness) / 2
+        # Only the highest peaks were kept. Where the cut reaches the lowest of them, it reaches other samples too.
+        unseen = max(self.samples / 2 / peaks.shape[2] - 1, 0) * depth.min(2) / np.maximum(depth.max(2), 1e-30)
+        return (errors.sum(2) * (1 + unseen)).mean(0) / (self.samples / 2)
+
+    def reach(self, folds: list[int], trim: bool) -> np.ndarray:
+        """[side, channel]. Trimming gives up a map's rare peaks, where a finer step is worth more."""
+        observed = np.minimum(self.peaks[folds].max((0, 2)), self.room)
+        if not trim:
+            return observed
+        # A bounded side is never cut: values gather there, where no gradient would warn of the harm.
+        cuttable = np.isinf(self.room) & (self.steepness > 1)
+        options = np.stack([observed * np.where(cuttable, share, 1) for share in _TRIMS])
+        errors = [
+            self.gain * (option.sum(0) / ACTIVATION_LEVELS) ** 2 / 12 + self.clipping_error(option, folds).sum(0)
+            for option in options
+        ]
+        return np.take_along_axis(options, np.argmin(errors, 0)[None, None], 0)[0]
 
 
 @dataclass
@@ -59,10 +85,7 @@ class _Design:
 
     def clipping_error(self, grid: _Grid, fold: int) -> np.ndarray:
         reach = np.stack([self.zero_point, ACTIVATION_LEVELS - self.zero_point]) * self.scale * self.factor
-        peaks = grid.peaks[fold]
-        depth = 2 * (np.minimum(peaks, grid.room[:, None]) - reach[:, None].astype(np.float32)).clip(min=0)
-        cut = (depth / np.maximum(peaks, 1e-30)) ** grid.steepness
-        return np.square(grid.pulls[fold] * cut).sum((0, 1)) / 2
+        return grid.clipping_error(reach, [fold]).sum(0)
 
 
 def choose_ranges(
@@ -90,7 +113,7 @@ def choose_ranges(
     for family in sharing.families:
         grids = _flatten(graph, statistics, sharing, family, copies)
         extra = sum(factor_costs.get(x, 0.0) for grid in grids for x in grid.tensors)
-        designs, errors = _best_designs(graph, rules, grids, layers, extra, statistics.samples)
+        designs, errors = _best_designs(graph, rules, grids, layers, extra)
         for grid, design, error in zip(grids, designs, errors, strict=True):
             for name, part in _parts(graph, grid):
                 factor, zero_point = design.factor[part], design.zero_point[part]
@@ -127,7 +150,11 @@ def _flatten(
         ]
 
     return [
-        _Grid(mates, *(np.concatenate(parts, -1) for parts in zip(*map(channels_of, mates), strict=True)))
+        _Grid(
+            mates,
+            *(np.concatenate(parts, -1) for parts in zip(*map(channels_of, mates), strict=True)),
+            statistics.samples,
+        )
         for mates in family
     ]
 
@@ -138,26 +165,24 @@ def _best_designs(
     grids: list[_Grid],
     layers: "Mapping[str, list[_WeightNoise]]",
     factor_cost: float,
-    samples: int,
 ) -> tuple[list[_Design], list[np.ndarray]]:
-    seen = [grid.peaks.max(2) for grid in grids]
+    reaches = {trim: [[grid.reach(folds, trim) for grid in grids] for folds in ([0], [1], [0, 1])] for trim in _MARGINS}
     candidates = []
     for strength in _STRENGTHS if any(grid.factor_ids.any() for grid in grids) else (0.0,):
         fixed_cost = factor_cost if strength else 0.0
-        for grid, design in zip(grids, _design(rules, grids, [s.max(0) for s in seen], strength, 1.0), strict=True):
-            fixed_cost += sum(
-                layer.error(design.factor[part]) for x, part in _parts(graph, grid) for layer in layers[x]
-            )
-        for margin in _MARGINS:
+        for grid, design in zip(grids, _design(rules, grids, reaches[False][2], strength, 1.0), strict=True):
+            for name, part in _parts(graph, grid):
+                fixed_cost += sum(layer.error(design.factor[part]) for layer in layers[name])
+        for trim, margin in ((trim, margin) for trim in _MARGINS for margin in _MARGINS[trim]):
             errors = [np.zeros(len(grid.gain)) for grid in grids]
             for fold in range(2):
-                designs = _design(rules, grids, [s[fold] for s in seen], strength, margin)
+                designs = _design(rules, grids, reaches[trim][fold], strength, margin)
                 for error, grid, design in zip(errors, grids, designs, strict=True):
-                    error += design.rounding_error(grid) / 2 + design.clipping_error(grid, 1 - fold) / samples
-            # A tie, as where the output ignores a tensor, goes to the plain range.
-            candidates.append((fixed_cost + sum(e.sum() for e in errors), abs(margin - 1), strength, margin, errors))
-    *_, strength, margin, errors = min(candidates, key=lambda candidate: candidate[:4])
-    return _design(rules, grids, [s.max(0) for s in seen], strength, margin), errors
+                    error += (design.rounding_error(grid) + design.clipping_error(grid, 1 - fold)) / 2
+            candidates.append((fixed_cost + sum(error.sum() for error in errors), trim, strength, margin, errors))
+    # A tie, as where the output ignores a tensor, goes to the first: the plain range.
+    _, trim, strength, margin, errors = min(candidates, key=lambda candidate: candidate[0])
+    return _design(rules, grids, reaches[trim][2], strength, margin), errors
 
 
 def _design(
@@ -167,7 +192,6 @@ def _design(
     factors = np.full(max(grid.factor_ids.max() for grid in grids) + 1, _SMALLEST_FACTOR)
     needs, zero_points = [], []
     for grid, observed in zip(grids, seen, strict=True):
-        observed = np.minimum(observed, grid.room)
         widened = np.minimum(np.maximum(observed * margin, (margin - 1) * observed.mean(0)), grid.room)
         reach = np.zeros((2, len(factors)))
         for side in range(2):

@@ -15,7 +15,9 @@ Snap = Callable[[np.ndarray, int], np.ndarray]
 """Takes the [group, output] weights of one term and the term's index, and returns the nearest allowed values."""
 
 _BLOCK = 64
-_DAMPING = 0.01
+_DAMPING = 0.003
+_FEW_TERMS = 49
+_COARSER = np.linspace(1, 1.3, 32)
 
 
 def compensated(weights: np.ndarray, covariance: np.ndarray | None, snap: Snap) -> np.ndarray:
@@ -64,8 +66,7 @@ def round_to_integers(
     """
     scale = np.maximum(np.abs(weights).max(-1) / limit, least_scale)
     if lane_order is None:
-        scale = scale.astype(np.float32)
-        return compensated(weights / scale[..., None], covariance, lambda w, _: np.rint(w).clip(-limit, limit)), scale
+        return _best_of_scales(weights, covariance, limit, scale)
 
     loads = lane_loads(weights[..., lane_order], lane_run)
     scale = np.maximum(scale, loads.max((-2, -1)) / (LANE_BUDGET - 1)).astype(np.float32)
@@ -81,3 +82,20 @@ def round_to_integers(
         return codes
 
     return compensated(weights / scale[..., None], covariance, within_budget), scale
+
+
+def _best_of_scales(
+    weights: np.ndarray, covariance: np.ndarray | None, limit: int, finest: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """A small filter's few rounding errors do not average out, and some slightly coarser scale suits it far better."""
+    groups, outputs, terms = weights.shape
+    searched = covariance is not None and terms <= _FEW_TERMS
+    scales = (finest[..., None] * (_COARSER if searched else 1)).astype(np.float32)
+    exact = (weights[:, :, None] / scales[..., None]).reshape(groups, -1, terms)
+    codes = compensated(exact, covariance, lambda w, _: np.rint(w).clip(-limit, limit))
+    if not searched:
+        return codes, scales[..., 0]
+    errors = (((codes - exact) @ covariance) * (codes - exact)).sum(-1).reshape(scales.shape) * scales**2
+    best = errors.argmin(-1)[..., None]
+    chosen = np.take_along_axis(codes.reshape(groups, outputs, -1, terms), best[..., None], 2)
+    return chosen[:, :, 0], np.take_along_axis(scales, best, 2)[..., 0]

@@ -19,7 +19,9 @@ from edgekit.progress import track
 from edgekit.quantize.executor import Executor
 
 _KEPT_PEAKS = 12
-_PATCHES_PER_SAMPLE = 192
+_PATCHES_PER_TERM = 24
+_LEAST_PATCHES = 1500
+_PROBE_LEVELS = (90, 180)
 _MAX_COVARIANCE_ELEMENTS = 2560**2
 _BATCH_ELEMENTS = 32_000_000
 _MAX_BATCH = 32
@@ -34,11 +36,10 @@ class ChannelStatistics:
         self.pulls = np.zeros_like(self.peaks)
         """For each peak, the first-order effect on the output of clipping that sample at half the peak."""
         self.gain = np.zeros(channels)
-        """Summed over samples: the squared gradients of the channel's non-zero values."""
+        """Summed over samples: the squared effect on the output of rounding errors of variance 1."""
 
-    def add(self, values: torch.Tensor, gradient: torch.Tensor, fold: int) -> None:
+    def add(self, values: torch.Tensor, gradient: torch.Tensor, fold: int, random: torch.Generator) -> None:
         """Both are [sample, position, channel]."""
-        self.gain += (gradient * values.sign()).square_().sum((0, 1)).numpy()
         for side, peak in enumerate((-values.amin(1).clamp_(max=0), values.amax(1).clamp_(min=0))):
             if not peak.any():
                 continue
@@ -48,6 +49,12 @@ class ChannelStatistics:
             pulls = np.concatenate([self.pulls[fold, side], beyond.mul_(gradient).sum(1).numpy()])
             top = np.argpartition(-peaks, _KEPT_PEAKS, axis=0)[:_KEPT_PEAKS]
             self.peaks[fold, side], self.pulls[fold, side] = (np.take_along_axis(v, top, 0) for v in (peaks, pulls))
+
+        # Rounding errors are not independent: over a plain wall or sky they are all alike, and add up to ten times
+        # more. So the values are really rounded, on grids about as fine as those they may get.
+        width = torch.from_numpy(self.peaks.max((0, 2)).sum(0)).clamp(min=1e-20)
+        steps = values * (torch.empty(len(values), 1, len(width)).uniform_(*_PROBE_LEVELS, generator=random) / width)
+        self.gain += 12 * steps.round().sub_(steps).mul_(gradient).sum(1).square_().sum(0).numpy()
 
 
 class PatchStatistics:
@@ -60,15 +67,15 @@ class PatchStatistics:
         self._products = torch.zeros(groups, terms, terms) if fits else None
 
     def add(self, patches: torch.Tensor) -> None:
-        """[group, patch, term]"""
+        """[group, term, patch]"""
         if not self.count:
-            self._origin = patches.mean(1)  # sums taken near the mean keep their precision
-        patches = patches - self._origin[:, None]
-        self.count += patches.shape[1]
-        self._sum += patches.sum(1)
-        self._squares += patches.square().sum(1)
+            self._origin = patches.mean(2)  # sums taken near the mean keep their precision
+        patches = patches - self._origin[:, :, None]
+        self.count += patches.shape[2]
+        self._sum += patches.sum(2)
+        self._squares += patches.square().sum(2)
         if self._products is not None:
-            self._products.baddbmm_(patches.mT, patches)
+            self._products.baddbmm_(patches, patches.mT)
 
     @property
     def mean(self) -> np.ndarray:
@@ -93,6 +100,8 @@ class Statistics:
     channels: dict[str, ChannelStatistics]
     patches: dict[str, PatchStatistics]
     """By the name of the layer."""
+    examples: tuple[np.ndarray, ...]
+    """One batch of inputs, to correct biases on. Empty where the graph takes only one sample at a time."""
 
     def gain(self, tensor: str) -> np.ndarray:
         """The cost at the output of independent noise of variance 1 in each channel."""
@@ -115,13 +124,13 @@ def gather(graph: Graph, data: IndexedData, seed: int = 0) -> Statistics:
     tensors = {x: t for x, t in graph.tensors.items() if t.data is None and t.dtype == "float32"}
     layers = [node for node in graph.nodes if node.kind is Kind.WEIGHTED]
     readers = graph.consumers()
+    terms = {node.output: graph[node.inputs[1]].values[0].size for node in layers}
+    examples = min(_BATCH_ELEMENTS // max(tensor.size for tensor in tensors.values()), _MAX_BATCH)
     statistics = Statistics(
         len(data),
         {x: ChannelStatistics(tensor.channels) for x, tensor in tensors.items()},
-        {
-            node.output: PatchStatistics(node.attrs.get("groups", 1), graph[node.inputs[1]].values[0].size)
-            for node in layers
-        },
+        {node.output: PatchStatistics(node.attrs.get("groups", 1), terms[node.output]) for node in layers},
+        data.take(slice(max(examples, 2))).inputs if graph[graph.inputs[0]].shape[0] < 0 else (),
     )
     directions = _OutputDirections(executor.predict(data.take(slice(8)).inputs), random)
     pending: dict[str, torch.Tensor] = {}
@@ -130,7 +139,7 @@ def gather(graph: Graph, data: IndexedData, seed: int = 0) -> Statistics:
         axis, channels = tensors[name].channel_axis, tensors[name].channels
         rows = len(gradient) if len(tensors[name].shape) > 1 and tensors[name].shape[0] == -1 else 1
         values, gradient = (v.movedim(axis, -1).reshape(rows, -1, channels) for v in (pending.pop(name), gradient))
-        statistics.channels[name].add(values, gradient, fold)
+        statistics.channels[name].add(values, gradient, fold, random)
 
     def observe(fold: int, name: str, value: torch.Tensor) -> None:
         if name in tensors:
@@ -138,7 +147,9 @@ def gather(graph: Graph, data: IndexedData, seed: int = 0) -> Statistics:
             (value if value.requires_grad else value.requires_grad_()).register_hook(partial(record, fold, name))
         for layer in readers[name]:
             if layer.kind is Kind.WEIGHTED:
-                statistics.patches[layer.output].add(_patches(graph, layer, value.detach(), random))
+                wanted = max(_LEAST_PATCHES, _PATCHES_PER_TERM * terms[layer.output])
+                patches = _patches(graph, layer, value.detach(), -(-wanted // len(data)), random)
+                statistics.patches[layer.output].add(patches.contiguous())
 
     size = min(batch_size(graph), max(len(data) // 2, graph[graph.inputs[0]].shape[0], 1))
     for index, start in enumerate(track(range(0, max(len(data) - len(data) % size, 1), size), "Calibrating")):
@@ -155,13 +166,14 @@ def gather(graph: Graph, data: IndexedData, seed: int = 0) -> Statistics:
     return statistics
 
 
-def _patches(graph: Graph, layer: Node, x: torch.Tensor, random: torch.Generator) -> torch.Tensor:
-    """A random choice of the patches that the layer reads, as [group, patch, term]."""
+def _patches(graph: Graph, layer: Node, x: torch.Tensor, per_sample: int, random: torch.Generator) -> torch.Tensor:
+    """A random choice of the patches that the layer reads, as [group, term, patch]."""
     if layer.op == "linear":
         rows = x.reshape(-1, x.shape[-1])
-        return rows[torch.randperm(len(rows), generator=random)[: len(x) * _PATCHES_PER_SAMPLE]][None]
+        per_sample *= x.numel() // graph[layer.inputs[0]].size
+        return rows[torch.randperm(len(rows), generator=random)[:per_sample]].T[None]
     height, width = graph[layer.output].shape[2:]
-    chosen = torch.randperm(height * width, generator=random)[:_PATCHES_PER_SAMPLE]
+    chosen = torch.randperm(height * width, generator=random)[:per_sample]
     places = []
     for axis, position in enumerate((chosen // width, chosen % width)):
         taps = torch.arange(graph[layer.inputs[1]].shape[2 + axis]) * layer.attrs["dilation"][axis]
@@ -169,8 +181,8 @@ def _patches(graph: Graph, layer: Node, x: torch.Tensor, random: torch.Generator
     rows, columns = places[0][:, :, None], places[1][:, None, :]
     inside = (rows >= 0) & (rows < x.shape[2]) & (columns >= 0) & (columns < x.shape[3])
     picked = x.permute(0, 2, 3, 1)[:, rows.clamp(0, x.shape[2] - 1), columns.clamp(0, x.shape[3] - 1)]
-    patches = (picked * inside[..., None]).movedim(-1, 2)
-    return patches.reshape(len(x) * len(chosen), layer.attrs["groups"], -1).transpose(0, 1)
+    patches = (picked * inside[..., None]).permute(4, 2, 3, 0, 1)
+    return patches.reshape(layer.attrs["groups"], -1, len(x) * len(chosen))
 
 
 class _OutputDirections:

@@ -69,7 +69,7 @@ def _round_layer(
         inverse = (
             (1 / factor).repeat(len(weight) // groups if groups > 1 else 1, 0).reshape(-1, weight.shape[1], *trailing)
         )
-    quant = Quant.symmetric(scale.reshape(-1, 1, *trailing), 127, inverse)
+    quant = Quant.symmetric(scale.reshape(-1, 1, *trailing), rules.limit(graph, node), inverse)
     rounded = quant.dequantize(codes.reshape(weight.shape))
     drift = np.einsum("got,gt->go", rounded.reshape(exact.shape) - exact, patches.mean)
     return rounded, quant, bias - drift.ravel()
