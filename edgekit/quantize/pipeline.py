@@ -6,6 +6,7 @@ from functools import cached_property
 
 from edgekit.errors import InputError
 from edgekit.graph import Graph, Kind, Node
+from edgekit.graph.exact import must_stay_float
 from edgekit.manifest import Format
 from edgekit.quantize import lowering, storage
 from edgekit.quantize.bias import correct_biases, layer_results
@@ -122,10 +123,11 @@ class Quantizer:
         for override in self.recipe.layers:
             if not any(map(override.covers, modules)):
                 raise InputError(f"the recipe's pattern {override.pattern!r} matches no module of the model")
+        exact = must_stay_float(self.graph)
         forced, reasons, lacking = {}, {}, []
         for node in self.graph.nodes:
             asked = next((o.precision for o in reversed(self.recipe.layers) if o.covers(node.module)), None)
-            if not self.rules.has_integer_kernel(self.graph, node):
+            if node.output in exact or not self.rules.has_integer_kernel(self.graph, node):
                 forced[node.output], reasons[node.output] = False, _NO_KERNEL
                 lacking += [f"{node.op} in `{node.module or '(model)'}`"] * (self.graph[node.output].dtype == "float32")
             elif asked == "float32":
