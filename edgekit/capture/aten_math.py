@@ -1,127 +1,149 @@
-"""Translations of arithmetic, activations and reductions."""
+"""Translations of arithmetic, rounding, comparisons and changes of type."""
 
-from collections.abc import Callable, Sequence
-from math import inf
+from math import log, sqrt
 from typing import Any
 
-from edgekit.capture.context import TRANSLATIONS, Context, Unsupported, Value, array, translates
-from edgekit.graph import compose
+import torch
+
+from edgekit.capture.context import Unsupported, array, operator_name
+from edgekit.capture.terms import Operand, Term, formula
 
 
-def _same_name(op: str) -> Callable[..., str]:
-    return lambda c, *operands: c.elementwise(op, *operands)
+@formula("maximum", "minimum", "exp", "log", "sqrt", "abs", "floor")
+def primitive(x: Term, *others: Operand) -> Term:
+    return x.apply(operator_name(x.c.node.target), *others)
 
 
-_PRIMITIVES = (
-    "mul",
-    "maximum",
-    "minimum",
-    "hardswish",
-    "silu",
-    "sigmoid",
-    "tanh",
-    "exp",
-    "log",
-    "sqrt",
-    "abs",
-    "floor",
-)
-TRANSLATIONS.update({op: _same_name(op) for op in _PRIMITIVES})
+formula("add")(lambda a, b, alpha=1: (a + b * alpha).clip(0, 1) if a.c.result.dtype is torch.bool else a + b * alpha)
+formula("sub", "subtract")(lambda a, b, alpha=1: a - b * alpha)
+formula("rsub")(lambda a, b, alpha=1: a.like(b) - a * alpha)
+formula("mul", "multiply")(lambda a, b: a * b)
+formula("addcmul")(lambda x, a, b, value=1: x + a * b * value)
+formula("neg")(lambda x: -x)
+formula("square")(lambda x: x * x)
+formula("reciprocal")(lambda x: 1.0 / x)
+formula("rsqrt")(lambda x: 1.0 / x.apply("sqrt"))
+formula("log2")(lambda x: x.apply("log") / log(2))
+formula("log10")(lambda x: x.apply("log") / log(10))
+formula("log1p")(lambda x: (x + 1).apply("log"))
+formula("expm1")(lambda x: x.apply("exp") - 1)
+formula("ceil")(lambda x: -(-x).apply("floor"))
+formula("floor_divide")(lambda a, b: div(a, b, "floor"))
+formula("remainder")(lambda a, b: a - div(a, b, "floor") * b)
+
+formula("lt")(lambda a, b: a < b)
+formula("gt")(lambda a, b: a > b)
+formula("ge")(lambda a, b: 1 - (a < b))
+formula("le")(lambda a, b: 1 - (a > b))
+formula("eq")(lambda a, b: a.apply("equal", b))
+formula("ne")(lambda a, b: 1 - a.apply("equal", b))
+formula("logical_not")(lambda x: 1 - truth(x))
+formula("logical_and")(lambda a, b: truth(a) * truth(b, 1))
+formula("logical_or")(lambda a, b: truth(a).apply("maximum", truth(b, 1)))
+formula("masked_fill")(lambda x, mask, value: where(mask, value, x))
 
 
-def _times(c: Context, x: Value, alpha: float) -> Value:
-    if alpha == 1:
-        return x
-    return c.elementwise("mul", x, alpha) if isinstance(x, str) else x * alpha
+@formula("div", "true_divide")
+def div(a: Term, b: Operand, rounding_mode: str | None = None) -> Term:
+    if rounding_mode is None:
+        return a / b
+    # A constant divisor becomes a product with its reciprocal, which may fall just short of a whole number.
+    nearest = (a / b + 0.5).apply("floor")
+    floor = nearest - ((a - nearest * b) * b < 0)
+    return floor if rounding_mode == "floor" else floor + ((a - floor * b) * a < 0)
 
 
-@translates("add")
-def add(c: Context, a: Value, b: Value, alpha: float = 1) -> str:
-    return c.elementwise("add", a, _times(c, b, alpha))
+@formula("pow")
+def power(base: Term, exponent: Operand) -> Term:
+    """The base must be positive, unless the exponent is a constant whole number."""
+    if isinstance(exponent, Term):
+        if isinstance(exponent.value, str) or array(exponent.value).size > 1:
+            return (base.apply("log") * exponent).apply("exp")
+        exponent = array(exponent.value).item()
+    if exponent < 0:
+        return 1.0 / power(base, -exponent)
+    if exponent in (0, 0.5, 1):
+        return base.apply("sqrt") if exponent == 0.5 else base if exponent else base.like(1.0)
+    if exponent % 1:
+        return (base.apply("log") * exponent).apply("exp")
+    half = power(base, exponent // 2)
+    return half * half * base if exponent % 2 else half * half
 
 
-@translates("sub")
-def sub(c: Context, a: Value, b: Value, alpha: float = 1) -> str:
-    return c.elementwise("sub", a, _times(c, b, alpha))
+@formula("sign", "sgn")
+def sign(x: Term) -> Term:
+    return (x > 0) - (x < 0)
 
 
-@translates("rsub")
-def rsub(c: Context, a: Value, b: Value, alpha: float = 1) -> str:
-    return sub(c, b, a, alpha)
+@formula("trunc")
+def trunc(x: Term) -> Term:
+    return x.apply("abs").apply("floor") * sign(x)
 
 
-@translates("neg")
-def neg(c: Context, x: str) -> str:
-    return c.elementwise("mul", x, -1.0)
+@formula("round")
+def round_to_even(x: Term, decimals: int = 0) -> Term:
+    x = x * 10.0**decimals
+    below = x.apply("floor")
+    odd = below - (below * 0.5).apply("floor") * 2
+    return (below + (x - below > 0.5) + (x - below).apply("equal", 0.5) * odd) * 10.0**-decimals
 
 
-@translates("div")
-def div(c: Context, a: Value, b: Value, rounding_mode: str | None = None) -> str:
-    if rounding_mode:
-        raise Unsupported("with a rounding mode")
-    return c.elementwise("div", a, b)
+@formula("erf")
+def erf(x: Term) -> Term:
+    # gelu(v) / v is the normal distribution function. Near zero, where that is 0 / 0, erf is a straight line.
+    v = x.apply("abs").clip(1e-2, 5) * sqrt(2)
+    return (v.apply("gelu") / v * 2 - 1) * (x * 1e2).clip(-1, 1)
 
 
-@translates("clamp", "clip", "clamp_min")
-def clamp(c: Context, x: str, min: Value | None = None, max: Value | None = None) -> str:
-    if all(isinstance(bound, int | float | None) for bound in (min, max)):
-        low, high = (default if bound is None else float(bound) for bound, default in ((min, -inf), (max, inf)))
-        return c.elementwise("clip", x, clip=(low, high))
-    x = x if min is None else c.elementwise("maximum", x, min)
-    return x if max is None else c.elementwise("minimum", x, max)
+@formula("clamp", "clip", "clamp_min")
+def clamp(x: Term, min: Operand = None, max: Operand = None) -> Term:
+    if not any(isinstance(bound, Term) for bound in (min, max)):
+        return x.clip(**{end: bound for end, bound in (("low", min), ("high", max)) if bound is not None})
+    x = x if min is None else x.apply("maximum", min)
+    return x if max is None else x.apply("minimum", max)
 
 
-@translates("clamp_max")
-def clamp_max(c: Context, x: str, max: Value) -> str:
-    return clamp(c, x, None, max)
+formula("clamp_max")(lambda x, max: clamp(x, None, max))
 
 
-@translates("hardtanh")
-def hardtanh(c: Context, x: str, min_val: float = -1.0, max_val: float = 1.0) -> str:
-    return clamp(c, x, min_val, max_val)
+@formula("where")
+def where(condition: Term, chosen: Operand = None, other: Operand = None) -> Term:
+    """Both branches are computed, so neither may be infinite or NaN where the other is chosen."""
+    if other is None:
+        raise Unsupported("gives a size that depends on the input's values")
+    parts = [(condition, chosen), (1 - condition, other)]
+    first, *rest = [share * x for share, x in parts if isinstance(x, Term) or x != 0] or [condition * 0]
+    return first + rest[0] if rest else first
 
 
-@translates("relu")
-def relu(c: Context, x: str) -> str:
-    return clamp(c, x, 0.0)
+def truth(x: Term, argument: int = 0) -> Term:
+    return x if x.c.dtype_of_argument(argument) is torch.bool else 1 - x.apply("equal", 0)
 
 
-@translates("relu6")
-def relu6(c: Context, x: str) -> str:
-    return clamp(c, x, 0.0, 6.0)
+@formula("bitwise_not", "bitwise_and", "bitwise_or", "bitwise_xor", "__and__", "__or__", "__xor__")
+def bitwise(a: Term, b: Operand = None) -> Term:
+    """On truth values only."""
+    if a.c.result.dtype is not torch.bool:
+        raise Unsupported("on integers")
+    name = operator_name(a.c.node.target)
+    if b is None:
+        return 1 - a
+    return a * b if "and" in name else (a - b).apply("abs") if "xor" in name else a.apply("maximum", b)
 
 
-@translates("leaky_relu")
-def leaky_relu(c: Context, x: str, negative_slope: float = 0.01) -> str:
-    return c.elementwise("leaky_relu", x, slope=float(array(negative_slope)))
+@formula("to", "_to_copy", "type_as")
+def convert(x: Term, *_: Any, **__: Any) -> Term:
+    """Every float type is float32. Computed integers are exact up to 2^24."""
+    return converted(x, 0)
 
 
-@translates("hardsigmoid")
-def hardsigmoid(c: Context, x: str) -> str:
-    return compose.hardsigmoid(c.graph, x)
+@formula("copy")
+def copy(_: Term, source: Term, non_blocking: bool = False) -> Term:
+    return converted(source, 1)
 
 
-@translates("gelu")
-def gelu(c: Context, x: str, approximate: str = "none") -> str:
-    if approximate != "none":
-        raise Unsupported("with the tanh approximation")
-    return c.elementwise("gelu", x)
-
-
-@translates("softmax", "_softmax")
-def softmax(c: Context, x: str, dim: int, _: Any = None) -> str:
-    perm = list(range(len(c.shape(x))))
-    perm[dim], perm[-1] = perm[-1], perm[dim]
-    last = c.graph.add("softmax", c.graph.add("transpose", c.real(x), perm=tuple(perm)))
-    return c.graph.add("transpose", last, perm=tuple(perm))
-
-
-def _reduction(op: str) -> Callable[..., str]:
-    def reduce(c: Context, x: str, dim: Sequence[int] | None = None, keepdim: bool = False, dtype: Any = None) -> str:
-        axes = tuple(sorted(c.axis(x, d) for d in dim or range(len(c.shape(x)))))
-        return c.reshape(c.graph.add(op, c.real(x), axes=axes))
-
-    return reduce
-
-
-TRANSLATIONS.update({op: _reduction(op) for op in ("mean", "sum", "amax")})
+def converted(x: Term, argument: int) -> Term:
+    wanted = x.c.result.dtype
+    if wanted is torch.bool:
+        return truth(x, argument)
+    return trunc(x) if x.c.dtype_of_argument(argument).is_floating_point and not wanted.is_floating_point else x

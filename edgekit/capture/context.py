@@ -6,71 +6,84 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import fx
 
-from edgekit.graph import Graph, Shape, compose
+from edgekit.capture.batch import BatchIsFixed, PerBatch, shape_of
+from edgekit.graph import NO_CLIP, OPS, Graph, Shape, compose
+from edgekit.graph.exact import MASKED
 
-Value = str | torch.Tensor | float
-"""The name of a graph tensor, or a constant."""
-
-# Masks use −inf. A finite stand-in behaves alike under softmax, and survives multiplication by zero.
-_LARGEST_CONSTANT = 1e30
+Value = str | torch.Tensor | PerBatch | float
+"""The name of a graph tensor, or a constant. In the graph, integers and truth values are floats too."""
 
 
 class Unsupported(Exception):
     """An operator was used in a way that the graph cannot express."""
 
 
-class BatchIsFixed(Exception):
-    """The model uses its batch size in a way that only works out for one given size."""
-
-
-def dimension(length: int | torch.SymInt) -> int:
-    if isinstance(length, int):
-        return length
-    expression = length.node.expr
-    factor, rest = expression.as_coeff_Mul()
-    if expression.is_Integer:
-        return int(expression)
-    if rest.is_Symbol and factor.is_Integer and factor > 0:
-        return -int(factor)
-    raise BatchIsFixed
-
-
-def shape_of(tensor: torch.Tensor) -> Shape:
-    return tuple(dimension(length) for length in tensor.shape)
-
-
 def array(constant: Any) -> np.ndarray:
     if isinstance(constant, str):
         raise Unsupported("needs a constant where the model computes a value")
-    if isinstance(constant, torch.SymInt):
+    if isinstance(constant, torch.SymInt | torch.SymFloat | PerBatch):
         raise BatchIsFixed
-    values = constant.detach().float().numpy() if isinstance(constant, torch.Tensor) else np.float32(constant)
-    return np.clip(values, -_LARGEST_CONSTANT, _LARGEST_CONSTANT)
+    return torch.as_tensor(constant).detach().float().clamp(-MASKED, MASKED).numpy()
 
 
 @dataclass
 class Context:
     graph: Graph
-    result: Any = None
-    """PyTorch's stand-in for the result of the operator in hand."""
+    node: fx.Node = field(init=False)
+    """The call in hand."""
     _weights: dict[tuple[int, Shape, Shape], tuple[torch.Tensor, str]] = field(default_factory=dict)
+
+    @property
+    def result(self) -> Any:
+        """PyTorch's stand-in for the call's result, or for the first of several."""
+        return self.results[0]
+
+    @property
+    def results(self) -> list[Any]:
+        value = self.node.meta.get("val")
+        return list(value) if isinstance(value, list | tuple) else [value]
 
     @property
     def result_shape(self) -> Shape:
         return shape_of(self.result)
 
+    def dtype_of_argument(self, index: int) -> torch.dtype:
+        return self.node.args[index].meta["val"].dtype  # type: ignore[union-attr]
+
     def shape(self, x: Value) -> Shape:
-        return self.graph[x].shape if isinstance(x, str) else array(x).shape
+        if isinstance(x, str):
+            return self.graph[x].shape
+        return tuple(x.shape) if isinstance(x, torch.Tensor | PerBatch) else ()
 
     def axis(self, x: Value, dim: int) -> int:
         return dim % len(self.shape(x))
 
+    def fixed_axis(self, x: Value, dim: int) -> int:
+        """An axis that an operator works along, which therefore cannot be the open batch."""
+        if self.shape(x)[dim] < 0:
+            raise BatchIsFixed
+        return self.axis(x, dim)
+
     def real(self, x: Value) -> str:
-        """The value as a float tensor of the graph."""
-        if not isinstance(x, str):
-            return self.graph.constant(array(x))
-        return x if self.graph[x].dtype == "float32" else self.graph.add("cast", x, dtype="float32")
+        """The value as a tensor of the graph."""
+        if isinstance(x, PerBatch):
+            return compose.expand(self.graph, self.real(x.one_sample()), x.shape)
+        return x if isinstance(x, str) else self.graph.constant(array(x))
+
+    def operand(self, x: Value, rank: int) -> str:
+        """For an operator that broadcasts, so that a constant need not grow with the batch."""
+        if isinstance(x, PerBatch) and min(x.shape) == -1:
+            x = x.one_sample()
+        if isinstance(x, str | PerBatch):
+            return compose.with_rank(self.graph, self.real(x), rank)
+        return self.graph.constant(np.array(array(x), ndmin=rank))
+
+    def cast(self, x: str, dtype: str) -> str:
+        """From the model's own integer input where `x` is that, since floats are exact only up to 2^24."""
+        source = next((node.inputs[0] for node in self.graph.nodes if node.output == x and node.op == "cast"), x)
+        return source if self.graph[source].dtype == dtype else self.graph.add("cast", source, dtype=dtype)
 
     def weight(self, constant: torch.Tensor) -> str:
         """Layers that share a parameter share a constant."""
@@ -80,22 +93,20 @@ class Context:
             self._weights[key] = (constant, self.graph.constant(values))  # held, so that its address stays its own
         return self._weights[key][1]
 
-    def elementwise(self, op: str, *operands: Value, **node: Any) -> str:
+    def elementwise(self, op: str, *operands: Value, clip: tuple[float, float] = NO_CLIP, **attrs: Any) -> Any:
+        """A constant, if all the operands are."""
         rank = max(len(self.shape(x)) for x in operands)
-        names = [
-            compose.with_rank(self.graph, self.real(x), rank)
-            if isinstance(x, str)
-            else self.graph.constant(np.array(array(x), ndmin=rank))
-            for x in operands
-        ]
-        return self.graph.add(op, *names, **node)
+        names = [self.operand(x, rank) for x in operands]
+        if all(self.graph[x].data is not None for x in names):
+            return OPS[op].meaning(torch, *(torch.tensor(self.graph[x].values) for x in names), **attrs).clamp(*clip)
+        return self.graph.add(op, *names, clip=clip, **attrs)
 
     def reshape(self, x: str, shape: Shape | None = None) -> str:
         return compose.reshape(self.graph, x, self.result_shape if shape is None else shape)
 
 
 TRANSLATIONS: dict[str, Callable[..., Any]] = {}
-"""By ATen name. Each takes the context and then the operator's own arguments."""
+"""By ATen name. Each takes the context and then the operator's own arguments. Its docstring states its limits."""
 
 
 def translates(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -104,3 +115,9 @@ def translates(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]
         return translation
 
     return register
+
+
+def operator_name(target: Any) -> str:
+    """The same for every overload, and for the in-place form."""
+    name = getattr(target, "overloadpacket", target).__name__
+    return name if name.endswith("__") else name.removesuffix("_")

@@ -1,6 +1,6 @@
 """Operators that are compositions of the primitives. Importers and lowering build with these."""
 
-from math import ceil
+from math import ceil, prod
 
 import numpy as np
 
@@ -11,7 +11,11 @@ POINTWISE = {"stride": (1, 1), "pads": (0, 0, 0, 0), "dilation": (1, 1)}
 
 
 def reshape(graph: Graph, x: str, shape: Shape) -> str:
-    return x if graph[x].shape == tuple(shape) else graph.add("reshape", x, shape=tuple(shape))
+    if graph[x].shape == tuple(shape):
+        return x
+    if graph[x].data is not None:
+        return graph.constant(graph[x].values.reshape(shape))
+    return graph.add("reshape", x, shape=tuple(shape))
 
 
 def with_rank(graph: Graph, x: str, rank: int) -> str:
@@ -25,7 +29,53 @@ def crop(graph: Graph, x: str, axis: int, start: int, stop: int, step: int = 1) 
 
 
 def take(graph: Graph, x: str, axis: int, indices: np.ndarray) -> str:
+    """`indices` is a vector. Evenly spaced ones are a slice."""
+    first, last, steps = int(indices[0]), int(indices[-1]), np.unique(np.diff(indices))
+    if len(indices) == 1 or (len(steps) == 1 and steps[0] > 0):
+        return crop(graph, x, axis, first, last + 1, int(steps[0]) if len(steps) else 1)
     return graph.add("gather", x, graph.constant(indices, dtype="int32"), axis=axis)
+
+
+def swap_axes(graph: Graph, x: str, first: int, second: int) -> str:
+    perm = list(range(len(graph[x].shape)))
+    perm[first], perm[second] = perm[second], perm[first]
+    return graph.add("transpose", x, perm=tuple(perm))
+
+
+def expand(graph: Graph, x: str, shape: Shape) -> str:
+    """Broadcast, by adding zeros. Along a multiple of the batch, `x` may also have one sample's length."""
+    for axis, (length, wanted) in enumerate(zip(graph[x].shape, shape, strict=True)):
+        before, after = graph[x].shape[:axis], graph[x].shape[axis + 1 :]
+        if length == wanted:
+            continue
+        if wanted > 0:
+            x = graph.add("add", x, np.zeros((wanted, *[1] * len(after))))
+            continue
+        split = reshape(graph, expand(graph, x, (*before, -wanted, *after)), (prod(before), 1, -wanted * prod(after)))
+        x = reshape(graph, graph.add("add", split, _zero_per_sample(graph)), (*before, wanted, *after))
+    return x
+
+
+def _zero_per_sample(graph: Graph) -> str:
+    """[1, batch, 1]. No operator reads a shape, so the batch size comes from an input's first values."""
+    x = graph.inputs[0]
+    x = x if graph[x].dtype == "float32" else graph.add("cast", x, dtype="float32")
+    for axis in range(1, len(graph[x].shape)):
+        x = crop(graph, x, axis, 0, 1)
+    return reshape(graph, graph.add("less", x, x), (1, -1, 1))
+
+
+def mix_along(graph: Graph, x: str, axis: int, shares: np.ndarray) -> str:
+    """Each new position along `axis` is a weighted sum of the old ones: `shares` is [new, old]."""
+    if ((shares == 1).sum(1) == 1).all() and np.count_nonzero(shares) == len(shares):
+        return take(graph, x, axis, shares.argmax(1))
+    shape = graph[x].shape
+    before, after = prod(shape[:axis]), prod(shape[axis + 1 :])
+    if after == 1:
+        mixed = graph.add("matmul", reshape(graph, x, (before, shape[axis])), shares.T)
+    else:
+        mixed = graph.add("matmul", shares[None], reshape(graph, x, (before, shape[axis], after)))
+    return reshape(graph, mixed, (*shape[:axis], len(shares), *shape[axis + 1 :]))
 
 
 def channel_affine(graph: Graph, x: str, gain: np.ndarray, shift: np.ndarray, **node: object) -> str:

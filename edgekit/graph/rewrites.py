@@ -92,6 +92,51 @@ def merge_moves(site: Site, node: Node) -> str | None:
     return site.graph.repeat(node, before.inputs[0], perm=tuple(before.attrs["perm"][a] for a in node.attrs["perm"]))
 
 
+def cancel_reshapes(site: Site, node: Node) -> str | None:
+    before = site.producers.get(node.inputs[0])
+    if node.op != "reshape" or before is None or before.op != "reshape":
+        return None
+    return before.inputs[0] if site.graph[before.inputs[0]].shape == node.attrs["shape"] else None
+
+
+def merge_constants(site: Site, node: Node) -> str | None:
+    """Two gains or two shifts in a row are one."""
+    if node.op not in ("add", "mul") or not (outer := site.with_constant(node)):
+        return None
+    if not (before := site.source(outer[0], node.op)) or not (inner := site.with_constant(before)):
+        return None
+    merged = inner[1] + outer[1] if node.op == "add" else inner[1] * outer[1]
+    return site.graph.repeat(node, inner[0], merged) if merged.size <= inner[1].size + outer[1].size else None
+
+
+def stay_on_map(site: Site, node: Node) -> str | None:
+    """A 1-D conv works on a map of height 1. What follows it does too, so that no reshape parts the layers."""
+    graph = site.graph
+    picks = node.op == "gather" and len(graph[node.inputs[1]].shape) == 1
+    by_axis = picks or node.op in ("concat", "slice", "pad", "mean", "sum", "amax")
+    if not (by_axis or node.kind is Kind.ELEMENTWISE) or len(graph[node.output].shape) != 3 or node.op == "cast":
+        return None
+
+    def as_map(x: str) -> str | None:
+        before, (batch, channels, length) = site.producers.get(x), graph[x].shape
+        source = before.inputs[0] if before and before.op == "reshape" else None
+        return source if source and graph[source].shape == (batch, channels, 1, length) else None
+
+    operands = node.inputs[:1] if picks else node.inputs
+    if not any(map(as_map, operands)):
+        return None
+    maps = [as_map(x) or compose.reshape(graph, x, (*graph[x].shape[:2], 1, graph[x].shape[2])) for x in operands]
+    attrs = dict(node.attrs)
+    if "axis" in attrs:
+        attrs["axis"] += attrs["axis"] == 2
+    if "axes" in attrs:
+        attrs["axes"] += (3,) * (2 in attrs["axes"])
+    if "pads" in attrs:
+        attrs["pads"] = (*attrs["pads"][:2], (0, 0), attrs["pads"][2])
+    result = graph.add(node.op, *maps, *node.inputs[len(maps) :], clip=node.clip, **attrs)
+    return compose.reshape(graph, result, graph[node.output].shape)
+
+
 def fuse_clip(site: Site, node: Node) -> str | None:
     if node.op != "clip" or not (before := site.source(node.inputs[0], "conv", "linear", "add", "mul")):
         return None
@@ -253,8 +298,10 @@ Rule = Callable[[Site, Node], str | None]
 
 # Earlier stages run until nothing changes, because later ones would hide their patterns.
 STAGES: tuple[tuple[Rule, ...], ...] = (
-    (use_add_and_mul, drop_identity, recognize_swish, recognize_shuffle, fuse_clip, fold_into_layer_before),
-    (merge_moves, drop_identity, fold_padding, hoist_over_upsampling, fuse_clip, fold_into_layer_before),
+    (drop_identity, recognize_shuffle, stay_on_map, cancel_reshapes),
+    (use_add_and_mul, drop_identity, recognize_swish, fuse_clip, fold_into_layer_before),
+    (merge_moves, merge_constants, drop_identity),
+    (fold_padding, hoist_over_upsampling, fuse_clip, fold_into_layer_before),
     (convolve_flattened_map, hoist_over_flatten, fuse_clip, fold_into_layer_before, fold_into_layer_after),
     (convolve_lone_norm,),
 )

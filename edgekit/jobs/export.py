@@ -12,7 +12,8 @@ from edgekit.files import staged
 from edgekit.jobs.build import Build, Refine
 from edgekit.jobs.checker import Checker, Metric
 from edgekit.jobs.compare import check_max_drop, looks_like_classifier
-from edgekit.jobs.samples import open_for, split_samples, stand_in
+from edgekit.jobs.inputs import InputShape, Numbers, declare_inputs, set_preprocessing
+from edgekit.jobs.samples import open_calibration, open_for, split_samples, stand_in
 from edgekit.jobs.sidecars import write_sidecars
 from edgekit.jobs.subject import Subject, open_subject
 from edgekit.models import settle
@@ -46,8 +47,12 @@ def export(
     os: str | None = None,
     prefix: str | None = None,
     weights: PathLike | None = None,
-    input_shape: Sequence[int] | None = None,
-    preprocessing: Preprocessing | None = None,
+    input_shape: InputShape = None,
+    preprocessing: PathLike | Preprocessing | None = None,
+    mean: Numbers = None,
+    std: Numbers = None,
+    resize: int | None = None,
+    interpolation: str | None = None,
     labels: PathLike | Sequence[str] | None = None,
     refine: Refine | None = None,
 ) -> Report:
@@ -55,6 +60,9 @@ def export(
 
     Options that are left out come from `recipe`, or else from the default one. A failed check is in the report's
     `failures`; bad input raises `InputError` and leaves `out` as it was.
+
+    `input_shape` is one sample's, or a list with one for each input; text such as `ids=128:int64` also names and types
+    it. `mean`, `std`, `resize` and `interpolation` change the model's own preprocessing, or the one given.
     """
     check_max_drop(max_drop)
     chosen = recipe if isinstance(recipe, Recipe) else Recipe() if recipe is None else Recipe.load(recipe)
@@ -65,10 +73,10 @@ def export(
     )
     _check_options(chosen, calib, metric)
     subject = open_subject(model, weights)
-    subject.preprocessing = preprocessing or subject.preprocessing
     subject.labels = subject.labels if labels is None else read_labels(labels)  # type: ignore[arg-type]
-    data = stand_in(subject, input_shape) if calib is None else open_for(subject, calib, "train")
-    subject.preprocessing = data.preprocessing or subject.preprocessing
+    declare_inputs(subject, input_shape)
+    set_preprocessing(subject, preprocessing, mean=mean, std=std, resize=resize, interpolation=interpolation)
+    data = stand_in(subject) if calib is None else open_calibration(subject, calib)
     if subject.preprocessing and (subject.preprocessing.shape,) != data.sample_shapes:
         subject.preprocessing = None  # it was for another size, and would mislead whoever runs the files
 

@@ -1,14 +1,22 @@
 """Opens an export's data, and splits the calibration samples by what they may be used for."""
 
-from collections.abc import Iterator, Sequence
+import re
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from itertools import tee
+from os import PathLike
+from typing import Any, cast
 
 import numpy as np
 
+from edgekit.capture.stored import InputSpec
 from edgekit.data import Data, IndexedData, open_data, spool
+from edgekit.data.arrays import LABEL_KEYS, is_array
 from edgekit.errors import InputError
+from edgekit.graph import Shape
+from edgekit.jobs.inputs import InputShape, declare_inputs, fitted
 from edgekit.jobs.subject import Subject
 from edgekit.quantize.recipe import Recipe
 
@@ -31,12 +39,55 @@ def open_for(subject: Subject, source: Any, split: Any, classes: Any = None) -> 
     return open_data(source, subject.preprocessing, subject.labels or classes, subject.input_names, split)
 
 
-def stand_in(subject: Subject, input_shape: Sequence[int] | None) -> Data:
+def open_calibration(subject: Subject, source: Any) -> Data:
+    """Also settles what the model leaves open: which of its keywords it gets, and how images are prepared."""
+    if isinstance(source, Iterator):  # looking at its first batch must not use that up
+        source, ahead = tee(source)
+        subject.use_keywords(_keys(ahead))
+        del ahead  # or it would hold on to every batch
+    else:
+        subject.use_keywords(_keys(source))
+    data = open_for(subject, source, "train")
+    if (
+        subject.preprocessing is None
+        and data.preprocessing
+        and subject.image_shape
+        and isinstance(source, str | PathLike)
+    ):
+        subject.preprocessing = fitted(data.preprocessing, subject.image_shape)
+        subject.notes.append(f"no preprocessing is known, so images get this: {subject.preprocessing}")
+        data = open_for(subject, source, "train")
+    subject.preprocessing = data.preprocessing or subject.preprocessing
+    if subject.inputs:
+        data.check_shapes([[length or -1 for length in spec.shape] for spec in subject.inputs])
+    return data
+
+
+def _keys(source: Any) -> list[str]:
+    """The names that the data has for its arrays. What is wrong with it is for `open_data` to say."""
+    if isinstance(source, str | PathLike):
+        if not zipfile.is_zipfile(source):
+            return []
+        with zipfile.ZipFile(source) as archive:
+            return [re.sub(r"(_train|_test)?\.npy$", "", name) for name in archive.namelist()]
+    for _ in range(2):  # an iterable of batches, and a batch of inputs and labels
+        if isinstance(source, Iterable) and not isinstance(source, Mapping) and not is_array(source):
+            source = next(iter(source), None)
+    return [key for key in source if key not in LABEL_KEYS] if isinstance(source, Mapping) else []
+
+
+def stand_in(subject: Subject, input_shape: InputShape = None) -> Data:
     """Seeded noise, for work that needs the inputs' shape and no real data."""
-    if input_shape is None and subject.preprocessing is None:
+    declare_inputs(subject, input_shape)
+    specs = subject.inputs or ([InputSpec(None, subject.preprocessing.shape)] if subject.preprocessing else [])
+    if not specs or any(None in spec.shape for spec in specs):
         raise InputError(f"the input shape of {subject.name} is unknown: give --input-shape, or samples with --calib")
-    shape = subject.preprocessing.shape if input_shape is None and subject.preprocessing else input_shape
-    return open_data(np.random.default_rng(0).standard_normal((_STAND_IN_SAMPLES, *(shape or ())), np.float32))
+    random, arrays = np.random.default_rng(0), []
+    for spec in specs:
+        values = random.standard_normal((_STAND_IN_SAMPLES, *cast(Shape, spec.shape)), np.float32)
+        # Zeros and ones are valid as indices and as a mask.
+        arrays.append(values if spec.dtype == "float32" else (values > -1).astype(spec.dtype))
+    return IndexedData("seeded noise", arrays)
 
 
 @contextmanager

@@ -1,8 +1,8 @@
 """The model that a job works on, whichever form of MODEL it came in."""
 
-import inspect
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,16 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from edgekit.capture import capture
+from edgekit.capture.calling import arguments, inference, parameters_of, plain_outputs
+from edgekit.capture.stored import InputSpec, StoredModel
 from edgekit.data import Preprocessing
+from edgekit.data.decode import COLOUR_MODES
 from edgekit.errors import InputError
 from edgekit.graph import Graph
 from edgekit.models import resolve
 from edgekit.report.schema import FileReport
+
+_MODEL_ERRORS = (RuntimeError, TypeError, ValueError, IndexError, AssertionError)
 
 
 @dataclass
@@ -28,36 +33,97 @@ class Subject:
     labels: list[str] | None = None
     random_weights: bool = False
     notes: list[str] = field(default_factory=list)
+    inputs: list[InputSpec] = field(default_factory=list)
+    """As far as the file or the user has declared them."""
+    keywords: set[str] = field(default_factory=set)
+    """The optional parameters of `forward` that it is given."""
+
+    @property
+    def parameter_names(self) -> list[str]:
+        return [*parameters_of(self.module)]
 
     @property
     def input_names(self) -> list[str] | None:
-        """The arguments that a call must give, where the signature tells."""
-        parameters = inspect.signature(self.module.forward).parameters.values()
-        required = [p.name for p in parameters if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
-        return required or None
+        """The arguments that a call gives, where the signature tells."""
+        if isinstance(self.module, StoredModel):
+            return [spec.name or "" for spec in self.module.inputs]
+        return [name for name, needed in parameters_of(self.module).items() if needed or name in self.keywords] or None
+
+    @property
+    def image_shape(self) -> tuple[int, int, int] | None:
+        """The declared input's shape, if that is one image's."""
+        shape: Any = self.inputs[0].shape if len(self.inputs) == 1 else ()
+        return shape if len(shape) == 3 and shape[0] in COLOUR_MODES and all(shape) else None
+
+    def use_keywords(self, names: Collection[str]) -> None:
+        """Also pass those of `names` that `forward` has, unless the inputs are already declared."""
+        if not self.inputs:
+            self.keywords |= set(names)
 
     def predict(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         try:
-            with torch.no_grad():
-                outputs = self.module(*map(torch.tensor, inputs))
-        except (RuntimeError, TypeError, ValueError, IndexError, AssertionError) as error:
+            if isinstance(self.module, StoredModel):
+                return self.module.predict(inputs)
+            return self._predict_any_batch(inputs)
+        except InputError:
+            raise
+        except _MODEL_ERRORS as error:
             raise InputError(f"{self.name} cannot run on this data: {error}") from error
-        return [leaf.numpy() for leaf in tree_leaves(outputs) if isinstance(leaf, torch.Tensor)]
+
+    def _predict_any_batch(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """One sample at a time, for code that was written for no more."""
+        count = len(inputs[0])
+        with suppress(*_MODEL_ERRORS):
+            outputs = self._call(inputs)
+            if all(any(length % count == 0 for length in y.shape) and len(y) >= min(count, 2) for y in outputs):
+                return outputs
+        rows = [self._call([x[i : i + 1] for x in inputs]) for i in range(count)]
+        return [np.concatenate([*map(np.atleast_1d, output)]) for output in zip(*rows, strict=True)]
+
+    def _call(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        args, kwargs = arguments(self.module, [torch.tensor(x) for x in inputs], self.input_names)
+        with inference():
+            return [
+                y.numpy(force=True) for y in tree_leaves(plain_outputs(self.module(*args, **kwargs))) if y is not None
+            ]
 
     def graph(self, sample: Sequence[np.ndarray]) -> Graph:
-        return capture(self.module, sample)
+        if isinstance(self.module, StoredModel):
+            self.module.check(sample)
+        return capture(self.module, sample, self.input_names)
 
     def describe(self) -> FileReport:
         size_bytes = sum(parameter.nbytes for parameter in self.module.parameters())
-        return FileReport(name="PyTorch", format="pytorch", precision="float32", size_bytes=size_bytes)
+        name = self.name if isinstance(self.module, StoredModel) else "PyTorch"
+        return FileReport(name=name, format="pytorch", precision="float32", size_bytes=size_bytes)
 
 
 def open_subject(model: Any, weights: str | os.PathLike[str] | None = None) -> Subject:
     if not isinstance(model, str | os.PathLike | torch.nn.Module):
         raise InputError(f"a model is a torch.nn.Module, a name or a path, not {type(model).__name__}")
+    if not isinstance(model, torch.nn.Module) and Path(model).suffix.lower() in (".pt2", ".onnx", ".pt", ".pth"):
+        return _open_file(Path(model).expanduser(), weights)
     source = resolve(model, None if weights is None else Path(weights))  # type: ignore[arg-type]
     notes = list(source.notes)
     if source.random_weights and not notes:
         notes.append(f"{source.name} has random weights: its answers mean nothing until it is trained")
     module = source.module.cpu().float()
-    return Subject(source.name, module, source.preprocessing, source.labels, source.random_weights, notes)
+    inputs = module.inputs if isinstance(module, StoredModel) else []
+    return Subject(source.name, module, source.preprocessing, source.labels, source.random_weights, notes, inputs)
+
+
+def _open_file(path: Path, weights: object) -> Subject:
+    from edgekit.capture.onnx_file import read_onnx
+    from edgekit.capture.pt2_file import read_pt2
+
+    if not path.is_file():
+        raise InputError(f"there is no model file {path}")
+    if path.suffix.lower() in (".pt", ".pth"):
+        raise InputError(
+            f"{path} is weights or a pickled model: give the architecture, such as file.py:factory, with a state dict "
+            "as --weights, or a .pt2 from torch.export.save"
+        )
+    if weights is not None:
+        raise InputError(f"{path} holds its own weights: leave out --weights")
+    module = read_pt2(path) if path.suffix.lower() == ".pt2" else read_onnx(path)
+    return Subject(path.name, module, inputs=module.inputs)

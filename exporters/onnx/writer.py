@@ -12,6 +12,7 @@ from edgekit.exporters.onnx.builder import Builder
 from edgekit.exporters.onnx.operators import OPERATORS
 from edgekit.exporters.onnx.weights import float_weight, integer_weight
 from edgekit.graph import NO_CLIP, Graph, Kind, Node, Quant, compose
+from edgekit.graph.exact import Normalization, normalizations
 from edgekit.graph.quant import quantize_bias
 from edgekit.manifest import MANIFEST_KEY, Manifest, Port
 
@@ -68,14 +69,28 @@ class _Writer:
                 self.floats[name] = port.name
             else:
                 self.codes[name] = self._shifted(port.name, 128, np.uint8) if port.dtype == "int8" else port.name
+        norms = {node: norm for norm in normalizations(self.graph) if self._is_layer_norm(norm) for node in norm.nodes}
         for node in self.graph.nodes:
             self.b.module = node.module
-            self._write(node)
+            if node not in norms:
+                self._write(node)
+            elif node is norms[node].nodes[-1]:
+                self.floats[node.output] = self._clipped(self._layer_norm(norms[node]), node.clip)
         self.b.module = ""
         for name, port in zip(self.graph.outputs.values(), self.manifest.outputs, strict=True):
             value = self._shifted(self.codes[name], -128, np.int8) if port.dtype == "int8" else self._real(name)
             self.b.node("Identity", value, output=port.name)
         return self.b
+
+    def _is_layer_norm(self, norm: Normalization) -> bool:
+        return norm.axes == tuple(range(norm.axes[0], len(self.graph[norm.input].shape)))
+
+    def _layer_norm(self, norm: Normalization) -> str:
+        """One pass over memory where the composition makes five."""
+        b, axis = self.b, norm.axes[0]
+        b.opset = max(b.opset, 17)
+        ones = b.node("Expand", b.constant(1, np.float32), b.integers(self.graph[norm.input].shape[axis:]))
+        return b.node("LayerNormalization", self._real(norm.input), ones, axis=axis, epsilon=norm.eps)
 
     def _shifted(self, codes: str, by: int, dtype: type) -> str:
         """Signed ports are shifted as integers: signed activations would cost ONNX Runtime its fusions on x86."""

@@ -4,9 +4,9 @@ from typing import Annotated
 import typer
 
 import edgekit
-from edgekit.cli.common import InputShape, Json, Model, Target, Weights, finish, parse_shape
+from edgekit.cli.common import Json, Model, Target, Weights, finish
 
-_NATIVE = "Native code"
+_IMAGES, _NATIVE = "Preprocessing of images", "Native code"
 
 
 def export(
@@ -31,7 +31,23 @@ def export(
     fast: Annotated[bool, typer.Option("--fast", help="Calibrate on few samples.")] = False,
     target: Target = "local",
     weights: Weights = None,
-    input_shape: InputShape = None,
+    input_shape: Annotated[
+        list[str] | None,
+        typer.Option(help="One sample's shape, such as 3x224x224 or input_ids=128:int64. Once for each input."),
+    ] = None,
+    preprocessing: Annotated[
+        Path | None, typer.Option(help="A preprocessing.json, as an export writes.", rich_help_panel=_IMAGES)
+    ] = None,
+    mean: Annotated[
+        str | None, typer.Option(help="Taken from pixels / 255: one, or one a channel.", rich_help_panel=_IMAGES)
+    ] = None,
+    std: Annotated[str | None, typer.Option(help="Divides them next, likewise.", rich_help_panel=_IMAGES)] = None,
+    resize: Annotated[
+        int | None, typer.Option(help="The short side before the centre crop; 0 stretches.", rich_help_panel=_IMAGES)
+    ] = None,
+    interpolation: Annotated[
+        str | None, typer.Option(help="nearest, bilinear, bicubic, lanczos, box or hamming.", rich_help_panel=_IMAGES)
+    ] = None,
     labels: Annotated[Path | None, typer.Option(help="Class names in the model's order, one a line.")] = None,
     cpu: Annotated[
         str | None, typer.Option(help="CPUs to compile for.", show_default="the target's", rich_help_panel=_NATIVE)
@@ -46,4 +62,4 @@ def export(
 ) -> None:
     """Quantize a model, write its files, and check and time them."""
     options = {name: value for name, value in locals().items() if name != "as_json"}
-    finish(edgekit.export(**options | {"input_shape": parse_shape(input_shape)}), as_json)
+    finish(edgekit.export(**options), as_json)

@@ -1,0 +1,50 @@
+"""How large a model may be. Beyond these it is refused before any of it runs."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from edgekit.errors import InputError
+
+MAX_ELEMENTS = 2**28
+"""Of one tensor, for one sample."""
+MAX_OPERATORS = 20_000
+MAX_WEIGHT_BYTES = 2**31 - 2**20
+"""Neither an ONNX nor a TFLite file holds more."""
+
+
+def check_elements(shape: Sequence[int], what: str) -> None:
+    if abs(prod(shape)) > MAX_ELEMENTS:
+        raise InputError(f"{what} has shape {[*map(abs, shape)]}: a tensor may have {MAX_ELEMENTS:,} elements at most")
+
+
+def check_operators(count: int, what: str) -> None:
+    if count > MAX_OPERATORS:
+        raise InputError(f"{what} has {count:,} operators: a model may have {MAX_OPERATORS:,} at most")
+
+
+def check_weight_bytes(size_bytes: int, what: str) -> None:
+    if size_bytes > MAX_WEIGHT_BYTES:
+        raise InputError(f"{what} holds {size_bytes / 1e9:.1f} GB: a model may have {MAX_WEIGHT_BYTES / 1e9:.1f} GB")
+
+
+class WithinLimits(TorchDispatchMode):
+    """Works out the size of each operator's result before the operator may allocate it."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        empty_args, empty_kwargs = tree_map_only(torch.Tensor, lambda x: x.to("meta"), (args, kwargs))
+        if any(argument.name == "device" for argument in func._schema.arguments if argument.kwarg_only):
+            empty_kwargs["device"] = torch.device("meta")
+        try:
+            results = tree_leaves(func(*empty_args, **empty_kwargs))
+        except (RuntimeError, NotImplementedError):  # the size depends on values, or the real call will say more
+            results = []
+        for result in results:
+            if isinstance(result, torch.Tensor):
+                check_elements(result.shape, f"the result of {func.overloadpacket.__name__}")
+        return func(*args, **kwargs)

@@ -1,0 +1,135 @@
+"""Reads a float ONNX file from any tool, and runs its operators in torch so that they can be traced."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from google.protobuf.message import DecodeError
+from onnx import external_data_helper, helper, numpy_helper
+from torch.fx.traceback import annotate
+
+from edgekit.capture import limits, onnx_layers, onnx_tensors  # noqa: F401  (they fill OPERATORS)
+from edgekit.capture.onnx_call import OPERATORS, Call
+from edgekit.capture.onnx_sizes import MAX_SIZE_ELEMENTS, evaluate_sizes
+from edgekit.capture.stored import StoredModel
+from edgekit.capture.translation import UnsupportedOperators
+from edgekit.errors import InputError
+
+OLDEST_OPSET = 7
+_STANDARD_DOMAINS = ("", "ai.onnx")
+
+
+def read_onnx(path: Path) -> "OnnxModel":
+    limits.check_weight_bytes(path.stat().st_size, str(path))
+    try:
+        model = onnx.load_model(path, format="protobuf", load_external_data=False)
+        if not model.graph.output or not model.opset_import:
+            raise ValueError("it has no graph or no opset")
+        _load_external_data(model, path)
+        return OnnxModel(path, model)
+    except InputError:
+        raise
+    except (DecodeError, OSError, ValueError, TypeError, LookupError, onnx.checker.ValidationError) as error:
+        raise InputError(f"{path} is not a whole ONNX file: {error}") from error
+
+
+def _load_external_data(model: onnx.ModelProto, path: Path) -> None:
+    folder, size_bytes = path.parent.resolve(), 0
+    tensors = list(external_data_helper._get_all_tensors(model))
+    for tensor in tensors:
+        limits.check_elements(tensor.dims, f"`{tensor.name}` of {path}")
+        size_bytes += int(np.prod(tensor.dims)) * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+        for entry in tensor.external_data:
+            if entry.key == "location" and not (folder / entry.value).resolve().is_relative_to(folder):
+                raise InputError(f"{path} keeps `{tensor.name}` in {entry.value}, which is outside its folder")
+    limits.check_weight_bytes(size_bytes, str(path))
+    external_data_helper.load_external_data_for_model(model, str(folder))
+
+
+class OnnxModel(StoredModel):
+    def __init__(self, path: Path, model: onnx.ModelProto) -> None:
+        graph = model.graph
+        limits.check_operators(len(graph.node), str(path))
+        constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+        super().__init__(path, {x.name: _described(x) for x in graph.input if x.name not in constants})
+        self._opset = max((x.version for x in model.opset_import if x.domain in _STANDARD_DOMAINS), default=0)
+        if self._opset < OLDEST_OPSET:
+            raise InputError(f"{path} has opset {self._opset}: convert it to {OLDEST_OPSET} or later")
+        self._nodes = []
+        for node in graph.node:
+            if node.op_type == "Constant" and node.attribute[0].name != "sparse_value":
+                value = helper.get_attribute_value(node.attribute[0])
+                array = numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.array(value)
+                constants[node.output[0]] = array
+            elif node.op_type == "Identity" and node.input[0] in constants:
+                constants[node.output[0]] = constants[node.input[0]]
+            else:
+                self._nodes.append(onnx.NodeProto.FromString(node.SerializeToString()))  # lets go of the whole file
+        _check_operators(path, self._nodes)
+        self._constants = {}
+        for name, array in constants.items():
+            if array.size > MAX_SIZE_ELEMENTS:
+                self.keep(name, torch.tensor(array))
+            else:
+                self._constants[name] = array
+        self._outputs = [x.name for x in graph.output]
+        self._input_types = [_described(x)[1] for x in graph.input if x.name not in constants]
+        self._session: Any = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_session": None}
+
+    def run(self, inputs: Sequence[torch.Tensor]) -> Any:
+        known: dict[str, Any] = {"": None, **self._constants, **{x: self.weight(x) for x in self._weight_numbers}}
+        known |= {spec.name or "": x for spec, x in zip(self.inputs, inputs, strict=True)}
+        for node in self._nodes:
+            call = Call(node, self._opset, [known[x] for x in node.input])
+            try:
+                with annotate({"module": _module_path(node)}):
+                    results = evaluate_sizes(call)
+                    results = OPERATORS[node.op_type](call) if results is None else results
+            except NotImplementedError as reason:
+                raise UnsupportedOperators([f"{node.op_type} {reason}, in {_place(node)}"]) from reason
+            known.update(zip(node.output, results if isinstance(results, list | tuple) else [results], strict=False))
+        outputs = {name: known[name] for name in self._outputs}
+        return outputs if len(outputs) > 1 else outputs[self._outputs[0]]
+
+    def answer(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """From ONNX Runtime, so that an export's check would show a fault in the reading of an operator."""
+        import onnxruntime
+
+        feeds = {s.name: x.astype(t) for s, x, t in zip(self.inputs, inputs, self._input_types, strict=True)}
+        try:
+            self._session = self._session or onnxruntime.InferenceSession(self.path, providers=["CPUExecutionProvider"])
+            outputs = self._session.run(None, feeds)
+        except Exception as error:  # its errors share no base class
+            raise InputError(f"ONNX Runtime cannot run {self.path}: {error}") from error
+        return [y.astype(np.float32) if y.dtype.kind == "f" else y for y in outputs]
+
+
+def _described(port: onnx.ValueInfoProto) -> tuple[list[int | None], str]:
+    tensor = port.type.tensor_type
+    shape = [length.dim_value if length.dim_value > 0 else None for length in tensor.shape.dim]
+    return shape, helper.tensor_dtype_to_np_dtype(tensor.elem_type).name
+
+
+def _check_operators(path: Path, nodes: Sequence[onnx.NodeProto]) -> None:
+    if any("Quantize" in node.op_type or node.op_type.startswith("QLinear") for node in nodes):
+        raise InputError(f"{path} is already quantized: give the float model")
+    if unknown := [node for node in nodes if node.op_type not in OPERATORS or node.domain not in _STANDARD_DOMAINS]:
+        raise UnsupportedOperators([f"{f'{x.domain}.{x.op_type}'.lstrip('.')}, in {_place(x)}" for x in unknown])
+
+
+def _place(node: onnx.NodeProto) -> str:
+    return f"node `{node.name or node.output[0]}`"
+
+
+def _module_path(node: onnx.NodeProto) -> str:
+    """PyTorch's first exporter names a node like `/features/features.0/Conv`, and edgekit like `features.0#7`."""
+    name = (node.name or node.output[0]).partition("#")[0]
+    scopes = name.split("/")[1:-1]
+    own = [scope for scope, inner in zip(scopes, [*scopes[1:], ""], strict=False) if not inner.startswith(f"{scope}.")]
+    return ".".join(own) if name.startswith("/") else name

@@ -1,0 +1,68 @@
+"""The parts of a graph that 8 bits would break outright, however small their effect looks to a gradient."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from edgekit.graph.ir import NO_CLIP, Graph, Kind, Node
+from edgekit.graph.ops import Shape
+
+MASKED = 1e30
+"""Stands for a mask's infinity. It acts alike under softmax, and survives multiplication by zero."""
+_MASK_LIKE = 1e4
+
+
+@dataclass(frozen=True)
+class Normalization:
+    """What `compose.normalize` builds."""
+
+    input: str
+    axes: Shape
+    eps: float
+    nodes: tuple[Node, ...]
+    """In order: the last gives the result."""
+
+
+def normalizations(graph: Graph) -> list[Normalization]:
+    """Those in float whose inner tensors nothing else reads."""
+    readers, found = graph.consumers(), []
+    for mean in (node for node in graph.nodes if node.op == "mean"):
+        nodes = [mean]
+        for op in ("sub", "mul", "mean", "add", "sqrt", "div", "mul"):
+            nodes += [node for node in readers[nodes[-1].output] if node.op == op][:1]
+        if len(nodes) < 8:
+            continue
+        _, centred, square, variance, shifted, _, reciprocal, result = nodes
+        eps, one = graph[shifted.inputs[1]].data, graph[reciprocal.inputs[0]].data
+        wired = (
+            centred.inputs == (mean.inputs[0], mean.output)
+            and square.inputs == (centred.output, centred.output)
+            and result.inputs == (centred.output, reciprocal.output)
+            and variance.attrs == mean.attrs
+        )
+        private = all(
+            set(readers[node.output]) <= set(nodes) and node.output not in graph.outputs.values() for node in nodes[:-1]
+        )
+        plain = all(node.clip == NO_CLIP for node in nodes[:-1]) and not any(graph[n.output].quant for n in nodes)
+        if wired and private and plain and eps is not None and eps.size == 1 and np.all(one == 1):
+            found.append(Normalization(mean.inputs[0], mean.attrs["axes"], eps.item(), tuple(nodes)))
+    return found
+
+
+def must_stay_float(graph: Graph) -> set[str]:
+    """Nodes that read an integer or truth value, that hold a mask's huge values, or that find a variance."""
+    discrete, masked, nodes = set[str](), set[str](), set[str]()
+    for node in graph.nodes:
+        computed = graph.activations(node)
+        if node.op in ("cast", "less", "equal", "floor") or (
+            computed and set(computed) <= discrete and node.kind is not Kind.WEIGHTED
+        ):
+            discrete.add(node.output)
+        constants = [graph[x].values for x in node.inputs if graph[x].data is not None and graph[x].dtype == "float32"]
+        brings_mask = node.kind is not Kind.WEIGHTED and any(np.abs(c).max() >= _MASK_LIKE for c in constants)
+        touches_mask = brings_mask or not masked.isdisjoint(computed)
+        if touches_mask and node.op not in ("softmax", "exp", "sigmoid", "amax", "max_pool", "conv", "linear"):
+            masked.add(node.output)
+        if touches_mask or node.output in discrete or not discrete.isdisjoint(computed):
+            nodes.add(node.output)
+    return nodes | {node.output for each in normalizations(graph) for node in each.nodes}
