@@ -1,5 +1,6 @@
 """Converting arrays between the PyTorch model's layout and types and a file's."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,10 @@ def file_order(port: Port) -> list[int]:
 def single_shape(port: Port) -> list[int]:
     """The file's shape at batch 1."""
     return [abs(port.shape[axis]) for axis in file_order(port)]
+
+
+def size_bytes(shape: list[int], dtype: str) -> int:
+    return math.prod(shape) * np.dtype(dtype).itemsize
 
 
 def batch_size(port: Port, array: np.ndarray) -> int | None:
@@ -106,8 +111,8 @@ def nest(structure: Any, outputs: list[np.ndarray]) -> Any:
 def interface(manifest: Manifest) -> dict[str, Any]:
     """What an engine needs to know of a file that does not describe itself to its runtime."""
     return {
-        "prefix": getattr(manifest, "symbol_prefix", "model"),
-        "cpus": getattr(manifest, "cpus", []),
+        "prefix": manifest.symbol_prefix,
+        "cpus": manifest.cpus,
         "inputs": [[single_shape(port), port.dtype] for port in manifest.inputs],
         "outputs": [[single_shape(port), port.dtype] for port in manifest.outputs],
     }
@@ -122,7 +127,7 @@ def sample_inputs(manifest: Manifest, file_shapes: list[list[int | None]]) -> li
         if ANY_SIZE in shape:
             raise InputError(f"cannot time {manifest.model}: `{port.name}` has open sizes besides the batch")
         if np.dtype(port.dtype).kind == "f":
-            values = random.standard_normal(shape)
+            values: np.ndarray = random.standard_normal(shape)
         elif port.pixels or port.scale is not None:
             values = random.integers(0, 128, shape)
         else:

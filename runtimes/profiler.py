@@ -61,13 +61,14 @@ def profile_files(
     check_threads(threads)
     names = names or distinct_names(paths)
     files = [_File(name, Path(path), read_manifest(path)) for name, path in zip(names, paths, strict=True)]
-    if target.cpu().emulated:
+    cpu = target.cpu()
+    if cpu.emulated:
         return [_count(file, target, threads) for file in track(files, "Counting instructions")]
 
     with _opened(files, target, threads) as engines:
         profiles = [Profile(runtime=engine.runtime, threads=threads) for engine in engines]
-        for file, engine, profile in zip(files, engines, profiles, strict=True):
-            cold = target.cold_start(file.path, file.manifest, threads) if memory else engine.first_run()
+        for engine, profile in zip(engines, profiles, strict=True):
+            cold = target.cold_start(engine) if memory else engine.first_run()
             profile.load_ms, profile.first_run_ms = cold.load_ms, cold.first_run_ms
             profile.peak_memory_bytes = cold.peak_memory_bytes if memory else None
         _time(files, engines, profiles, target, seconds)
@@ -76,15 +77,16 @@ def profile_files(
             if per_layer:
                 _time_layers(engine, profile, seconds / 2)
 
-    cores = target.cpu().cores
-    counts = {min(count, cores) for count in _SCALING_THREADS if scaling} - {threads}
+    counts = {min(count, cpu.cores) for count in _SCALING_THREADS if scaling} - {threads}
     for count in track(sorted(counts), "Timing other thread counts"):
         with _opened(files, target, count) as engines:
+            for engine in engines:
+                engine.first_run()
             for profile, rounds in zip(profiles, target.time(engines, seconds * len(files) / 2).rounds, strict=True):
                 profile.runs_per_second = dict(sorted({**profile.runs_per_second, count: _rate(rounds)}.items()))
-    if threads > cores:
+    if threads > cpu.cores:
         for profile in profiles:
-            profile.warnings.append(f"{threads} threads shared {cores} cores")
+            profile.warnings.append(f"{threads} threads shared {cpu.cores} cores")
     return profiles
 
 

@@ -40,8 +40,8 @@ class Diagnosis(Result):
 
     def __rich__(self) -> RenderableType:
         table = Table.grid(padding=(0, 2))
-        for overflow in ("crop", "crop", "fold"):
-            table.add_column(overflow=overflow, no_wrap=overflow == "crop")  # type: ignore[arg-type]
+        for wraps in (False, False, True):
+            table.add_column(overflow="fold", no_wrap=not wraps)
         for check in self.checks:
             mark = plain("ok", "green") if check.found else plain("missing", "yellow")
             table.add_row(mark, plain(check.name), plain(check.detail))

@@ -1,6 +1,5 @@
 """Time files side by side, here or on a device."""
 
-import math
 import os
 from collections.abc import Sequence
 
@@ -33,8 +32,8 @@ def profile(
     paths = [files] if isinstance(files, str | os.PathLike) else list(files)
     if not paths:
         raise InputError("there is no file to profile")
-    if not (math.isfinite(seconds) and seconds > 0):
-        raise InputError(f"seconds must be above 0, not {seconds}")
+    if not 0 < seconds <= 3600:
+        raise InputError(f"seconds must be above 0 and at most 3600, not {seconds}")
     check_threads(threads)
     pinned = _parse_cores(cores) if isinstance(cores, str) else cores
     manifests = [read_manifest(path) for path in paths]

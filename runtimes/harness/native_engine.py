@@ -50,7 +50,7 @@ class NativeEngine(Engine):
         with tempfile.NamedTemporaryFile(suffix=".so") as copy:
             shutil.copyfile(path, copy.name)
             self._library = ctypes.CDLL(copy.name)
-        cleanups = [functools.partial(_ctypes.dlclose, self._library._handle)]
+        cleanups: list[Callable[[], object]] = [functools.partial(_ctypes.dlclose, self._library._handle)]
         self._arena = np.zeros(self._function("arena_size")(threads), np.uint8)
         weakref.finalize(self, _clean_up, cleanups, self._arena).atexit = False
         self._run, self._context = self._function("run"), self._arena.ctypes.data

@@ -71,9 +71,8 @@ class Service:
         return {"rounds": rounds, "before": before, "after": machine.read_files(machine.SENSORS)}
 
     def mark_run(self, handle: int, inputs: list[Any]) -> None:
-        """Run once, warm, between two system calls at which the emulator's plugin prints its instruction count."""
+        """Run once, between two system calls at which the emulator's plugin prints its instruction count."""
         call = self._engines[handle].bind(inputs)
-        call()
         os.getppid()
         call()
         os.getppid()

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import io
 import os
+import resource
 import select
 import shutil
 import signal
@@ -21,16 +22,18 @@ from . import wire
 _STOP_SIGNALS = (signal.SIGALRM, signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
 
 
-class _HostInput(io.FileIO):
-    """Standard input. SIGALRM comes once it has been silent for `lease` seconds: a pulled cable closes nothing."""
+class _HostStream(io.FileIO):
+    """A line to the host. SIGALRM comes once nothing has moved for `lease` seconds: a cut cable closes nothing."""
 
     lease = 0
 
     def read(self, size: int | None = -1) -> bytes:
         signal.alarm(self.lease)
-        data = super().read(-1 if size is None else size)
+        return super().read(-1 if size is None else size)
+
+    def write(self, data: Any) -> int:
         signal.alarm(self.lease)
-        return data
+        return super().write(data[: 1 << 16])
 
 
 class _Worker:
@@ -103,15 +106,15 @@ def _leave(*_: Any) -> None:
 
 def main(lease_seconds: int) -> None:
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
-    requests, replies = _HostInput(os.dup(0)), io.FileIO(os.dup(1), "w")
-    requests.lease = lease_seconds
+    requests, replies = _HostStream(os.dup(0)), _HostStream(os.dup(1), "w")
+    requests.lease = replies.lease = lease_seconds
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a crash is to leave no file either
     os.dup2(2, 1)  # whatever a runtime prints stays out of the replies
     for number in _STOP_SIGNALS:
         signal.signal(number, _leave)
     workers: list[_Worker] = []
     tempfile.tempdir = folder = tempfile.mkdtemp(prefix="edgekit-")
     try:
-        signal.alarm(lease_seconds)
         replies.write(b"\n" + wire.GREETING)
         with contextlib.suppress(EOFError, BrokenPipeError):
             _relay(requests, replies, workers)

@@ -42,7 +42,9 @@ class TFLiteEngine(Engine):
         inputs = self._interpreter.get_input_details()
         self.input_shapes = [port["shape"].tolist() for port in inputs]
         self._inputs = [port["index"] for port in inputs]
-        self._outputs = [port["index"] for port in self._interpreter.get_output_details()]
+        outputs = self._interpreter.get_output_details()
+        self.output_types = [(port["shape"].tolist(), np.dtype(port["dtype"]).name) for port in outputs]
+        self._outputs = [port["index"] for port in outputs]
 
     @staticmethod
     def import_runtime() -> str:

@@ -90,10 +90,9 @@ class Target(abc.ABC):
         self, path: Path, manifest: Manifest, threads: int
     ) -> contextlib.AbstractContextManager[TargetEngine]: ...
 
-    def cold_start(self, path: Path, manifest: Manifest, threads: int) -> ColdStart:
-        """Load and run a file once, in a process that has loaded no other."""
-        with self.open_engine(path, manifest, threads) as engine:
-            return engine.first_run()
+    def cold_start(self, engine: Any) -> ColdStart:
+        """The load and first run of a newly opened engine's file, in a process that has loaded no other."""
+        return engine.first_run()
 
     @abc.abstractmethod
     def time(self, engines: Sequence[Any], seconds: float) -> Timed:

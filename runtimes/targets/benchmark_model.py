@@ -10,45 +10,67 @@ import numpy as np
 
 from edgekit.errors import InputError
 from edgekit.manifest import Manifest
-from edgekit.runtimes import ports
 from edgekit.runtimes.harness.tflite_engine import TFLiteEngine, outside_xnnpack
 from edgekit.runtimes.targets.base import ColdStart
 from edgekit.runtimes.targets.connection import Process
-from edgekit.runtimes.targets.shell import Shell, ShellEngine
+from edgekit.runtimes.targets.shell import Shell, ShellEngine, read_array, receiving, send_files
 
 RUNTIME = "LiteRT's benchmark_model"
 
 _DONE = "edgekit-status"
 _NUMBER = r"(\d[\d.e+]*)"
+_SERVE = 'while read -r command; do eval "$command"; done'
 # The tool runs in the background, so that the shell notices at once when its input ends.
-_SERVE = (
-    "while read -r flags; do (sh -c 'echo $$ >pid; exec \"$@\"' sh {launcher} ./benchmark_model $flags 2>&1; "
-    f"status=$?; : >pid; echo; echo {_DONE} $status) & done"
-)
+_RUN = f"""(sh -c 'echo $$ >pid; exec {{}}' 2>&1; status=$?; : >pid; echo; echo {_DONE} $status) &"""
 
 
 @contextlib.contextmanager
 def open_benchmark(shell: Shell, tool: Path, path: Path, manifest: Manifest, threads: int) -> Iterator[ShellEngine]:
     files = {"benchmark_model": tool.read_bytes(), "model.tflite": path.read_bytes()}
-    with shell.run_beside(files, _SERVE.format(launcher=shell.launcher)) as process:
-        yield _Benchmark(process, shell.timeout, path, manifest, threads)
+    with shell.run_beside(files, _SERVE) as process:
+        yield _Benchmark(process, shell, path, manifest, threads)
 
 
 class _Benchmark(ShellEngine):
     runtime = RUNTIME
     times_each_run = False
 
-    def __init__(self, process: Process, timeout: float, path: Path, manifest: Manifest, threads: int) -> None:
-        self._process, self._timeout, self._path, self._threads = process, timeout, path, threads
-        self.manifest, self.input_shapes = manifest, [list(ports.single_shape(port)) for port in manifest.inputs]
+    def __init__(self, process: Process, shell: Shell, path: Path, manifest: Manifest, threads: int) -> None:
+        self._process, self._shell, self._path, self.manifest = process, shell, path, manifest
+        # The tool tells neither a file's shapes nor whose XNNPACK's kernels are. The LiteRT here does.
+        try:
+            self._here = TFLiteEngine(str(path), 1, {})
+        except (ValueError, RuntimeError) as error:
+            raise InputError(f"cannot load {path}: {error}") from error
+        self.input_shapes = self._here.input_shapes
+        # It takes inputs by position, and only warns that these are not their names.
+        self._inputs = [f"input{index}" for index in range(len(self.input_shapes))]
+        self._flags = {
+            "graph": "model.tflite",
+            "num_threads": threads,
+            "use_xnnpack": "true",
+            "warmup_min_secs": 0,
+            "input_layer": ",".join(self._inputs),
+            "input_layer_shape": ":".join(",".join(map(str, shape)) for shape in self.input_shapes),
+            "input_layer_value_files": ",".join(f"{name}:{name}" for name in self._inputs),
+        }
+        self._send_inputs(self.samples)
+
+    @contextlib.contextmanager
+    def _command(self, text: str) -> Iterator[None]:
+        with self._process.exchange(self._shell.timeout, f"running {self._path}"):
+            self._process.send(text.encode() + b"\n")
+            yield
+
+    def _send_inputs(self, inputs: Sequence[np.ndarray]) -> None:
+        files = {name: array.tobytes() for name, array in zip(self._inputs, inputs, strict=True)}
+        with self._command(receiving(files)):
+            send_files(self._process, files)
 
     def _benchmark(self, **flags: object) -> str:
-        fixed = {"graph": "model.tflite", "num_threads": self._threads, "use_xnnpack": "true", "warmup_min_secs": 0}
+        options = " ".join(f"--{name}={value}" for name, value in (self._flags | flags).items())
         lines = []
-        with self._process.exchange(self._timeout, f"running {self._path}"):
-            self._process.send(
-                " ".join(f"--{name}={value}" for name, value in (fixed | flags).items()).encode() + b"\n"
-            )
+        with self._command(_RUN.format(f"{self._shell.launcher} ./benchmark_model {options}")):
             while not (line := self._process.output.readline().decode(errors="replace")).startswith(_DONE):
                 if not line:
                     raise EOFError
@@ -70,10 +92,10 @@ class _Benchmark(ShellEngine):
         raise self._problem("printed no timings", output)
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        raise InputError(
-            f"{self._process.name} can only profile TFLite files: benchmark_model loads the model anew for each input. "
-            "Check their accuracy with --target qemu:cortex-a76"
-        )
+        self._send_inputs(inputs)
+        self._benchmark(num_runs=1, min_secs=0, output_filepath="outputs")
+        with self._command("cat outputs && rm outputs || exit"):
+            return [read_array(self._process, *port) for port in self._here.output_types]
 
     def first_run(self) -> ColdStart:
         output = self._benchmark(num_runs=1, min_secs=0)
@@ -102,8 +124,7 @@ class _Benchmark(ShellEngine):
         return kernels
 
     def time_layers(self, runs: int) -> list[dict[str, Any]]:
-        # The table names XNNPACK's kernels but not their nodes. The file does, and the LiteRT here can read it.
-        return TFLiteEngine(str(self._path), 1, {}).name_kernels(self._kernels(runs))
+        return self._here.name_kernels(self._kernels(runs))
 
     def slow_operators(self) -> list[dict[str, str]]:
         return outside_xnnpack(step for step in self.time_layers(1) if step["node"] is not None)

@@ -4,7 +4,7 @@ import contextlib
 import io
 import json
 import os
-import select
+import selectors
 import subprocess
 import tempfile
 import threading
@@ -15,6 +15,7 @@ from typing import Any
 
 from edgekit.errors import InputError
 from edgekit.runtimes.harness import wire
+from edgekit.runtimes.harness.service import Service
 
 CLEANUP_SECONDS = 3
 LEASE_SECONDS = 60
@@ -61,27 +62,26 @@ def _harness_program(lease_seconds: int) -> bytes:
 
 
 class _Pipe(io.RawIOBase):
-    """One end of a pipe. Reading or writing raises TimeoutError where it would wait past the deadline."""
+    """One end of a pipe. Reading or writing raises TimeoutError once nothing has moved for `patience` seconds."""
 
-    deadline = 0.0
+    patience = 0.0
 
     def __init__(self, file: Any) -> None:
         self._file = file
         os.set_blocking(file.fileno(), False)
 
     def _wait_for(self, event: int) -> None:
-        poll = select.poll()
-        poll.register(self._file, event)
-        while not poll.poll(1000):
-            if time.monotonic() > self.deadline:
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._file, event)
+            if not selector.select(self.patience):
                 raise TimeoutError
 
     def readinto(self, buffer: Any) -> int:
-        self._wait_for(select.POLLIN)
+        self._wait_for(selectors.EVENT_READ)
         return self._file.readinto(buffer)
 
     def write(self, data: Any) -> int:
-        self._wait_for(select.POLLOUT)
+        self._wait_for(selectors.EVENT_WRITE)
         return self._file.write(data) or 0
 
     def close(self) -> None:
@@ -132,11 +132,11 @@ class Process:
         """Guard one request and its answer. After any failure in between, the two ends are out of step for good."""
         if self._failure:
             raise self._failure
-        self._input.deadline = self.output.deadline = time.monotonic() + seconds
+        self._input.patience = self.output.patience = seconds
         try:
             yield
         except TimeoutError:
-            raise self.fail(f"no answer within {seconds:g} s while {doing}") from None
+            raise self.fail(f"no answer within {seconds:g} s while {doing} (EDGEKIT_TIMEOUT sets the limit)") from None
         except (EOFError, OSError) as error:
             raise self.fail(f"the connection ended while {doing}") from error
         except BaseException:
@@ -179,20 +179,28 @@ class Connection:
     """Calls the methods of a harness's `Service`."""
 
     def __init__(self, process: Process, timeout: float) -> None:
-        self.process, self._timeout = process, timeout
+        self.process, self.name, self._timeout = process, process.name, timeout
+
+    @property
+    def alive(self) -> bool:
+        return self.process.alive
 
     def _send(self, frame: bytes) -> None:
         self.process.send(wire.framed(frame))
 
     def call(self, method: str, doing: str, extra_seconds: float = 0, **arguments: Any) -> Any:
+        reply = self._ask({"method": method, "arguments": arguments}, doing, extra_seconds)
+        if "error" in reply:
+            raise InputError(f"{self.name}, {doing}: {reply['error']}")
+        return reply["result"]
+
+    def _ask(self, request: dict[str, Any], doing: str, extra_seconds: float) -> dict[str, Any]:
         with self.process.exchange(self._timeout + extra_seconds, doing):
-            self._send(b"?" + wire.encode({"method": method, "arguments": arguments}))
+            self._send(b"?" + wire.encode(request))
             reply = wire.decode(wire.read_frame(self.process.output))
         if "crash" in reply:
             raise self.process.fail(f"the runtime crashed ({reply['crash']}) while {doing}")
-        if "error" in reply:
-            raise InputError(f"{self.process.name}, {doing}: {reply['error']}")
-        return reply["result"]
+        return reply
 
     @contextlib.contextmanager
     def fresh_worker(self) -> Iterator[None]:
@@ -205,6 +213,22 @@ class Connection:
             if self.process.alive:
                 with self.process.exchange(self._timeout, "ending a worker"):
                     self._send(b"-")
+
+
+class InProcess(Connection):
+    """The harness's service in this very process, for Windows, which cannot fork a worker."""
+
+    name, alive = "local", True
+
+    def __init__(self) -> None:
+        self._service = Service()
+
+    def _ask(self, request: dict[str, Any], doing: str, extra_seconds: float) -> dict[str, Any]:
+        return self._service.answer(request)
+
+    @contextlib.contextmanager
+    def fresh_worker(self) -> Iterator[None]:
+        yield
 
 
 @contextlib.contextmanager

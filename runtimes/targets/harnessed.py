@@ -38,7 +38,9 @@ class HarnessEngine(TargetEngine):
             interface=ports.interface(manifest),
         )
         self.runtime, self.input_shapes = self._opened["runtime"], self._opened["input_shapes"]
+        self.threads = threads
         self.run_seconds = 0.0
+        """Of the first run. Requests for many runs get that much more time for each."""
 
     def call(self, method: str, runs: int = 0, **arguments: Any) -> Any:
         doing = f"running {self.path}"
@@ -77,7 +79,7 @@ class OnnxHarnessEngine(HarnessEngine):
 
 class HarnessedTarget(Target):
     def __init__(self, connection: Connection, shares_files: bool) -> None:
-        self.name, self.connection, self._shares_files = connection.process.name, connection, shares_files
+        self.name, self.connection, self._shares_files = connection.name, connection, shares_files
         self._cores: list[int] = []
         self._sent: dict[Path, tuple[int, str]] = {}
 
@@ -111,14 +113,17 @@ class HarnessedTarget(Target):
         try:
             yield engine
         finally:
-            if self.connection.process.alive:
+            if self.connection.alive:
                 engine.call("close")
 
-    def cold_start(self, path: Path, manifest: Manifest, threads: int) -> ColdStart:
+    def cold_start(self, engine: HarnessEngine) -> ColdStart:
         with self.connection.fresh_worker():
             if self._cores:
                 self.pin(self._cores)
-            return super().cold_start(path, manifest, threads)
+            with self.open_engine(engine.path, engine.manifest, engine.threads) as fresh:
+                cold = fresh.first_run()
+        engine.run_seconds = fresh.run_seconds
+        return cold
 
     def time(self, engines: Sequence[HarnessEngine], seconds: float) -> Timed:
         timed = self.connection.call(

@@ -23,6 +23,7 @@ class _Core:
     features: str
 
 
+_DWARFS_SETUP = 10**9  # in a run of this many instructions, what only the first run does is lost
 _ARMV8 = "fp asimd aes pmull sha1 sha2 crc32 cpuid"
 CORES = {
     "cortex-a7": _Core(ARMV7, 0xC07, "half thumb fastmult vfp edsp neon vfpv3 tls vfpv4 idiva idivt vfpd32 lpae"),
@@ -39,6 +40,10 @@ class EmulatedTarget(HarnessedTarget):
     def count_instructions(self, engine: HarnessEngine) -> int | None:
         if "-plugin" not in self.connection.process.command:
             return None
+        first = self._count_one_run(engine)
+        return first if first > _DWARFS_SETUP else self._count_one_run(engine)
+
+    def _count_one_run(self, engine: HarnessEngine) -> int:
         engine.call("mark_run", inputs=engine.samples)
         *_, before, after = re.findall(r"instructions so far: (\d+)", self.connection.process.log())
         return int(after) - int(before)

@@ -7,13 +7,17 @@ import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from edgekit.errors import InputError
 from edgekit.manifest import Format, Manifest
+from edgekit.runtimes import ports
 from edgekit.runtimes.cpu import describe_cpu
 from edgekit.runtimes.findings import Cpu
 from edgekit.runtimes.formats import check_architecture
-from edgekit.runtimes.harness import machine, timing
+from edgekit.runtimes.harness import machine, timing, wire
 from edgekit.runtimes.targets.base import Target, TargetEngine, Timed
 from edgekit.runtimes.targets.connection import Process
 
@@ -24,7 +28,8 @@ _SEPARATOR = "edgekit-next"
 # However the script ends, it stops what it left running and removes its folder.
 _IN_SCRATCH_FOLDER = (
     'folder=$(mktemp -d "${{TMPDIR:-{scratch}}}/edgekit-XXXXXX") && cd "$folder" || exit; '
-    """trap 'kill -9 $(cat pid) 2>/dev/null; cd /; rm -rf "$folder"' EXIT; trap "exit 1" HUP INT PIPE TERM; : >pid"""
+    """trap 'kill -9 $(cat pid) 2>/dev/null; wait; cd /; rm -rf "$folder"' EXIT; """
+    'trap "exit 1" HUP INT PIPE TERM; : >pid; ulimit -c 0'
 )
 
 
@@ -60,15 +65,29 @@ class Shell:
     @contextlib.contextmanager
     def run_beside(self, files: Mapping[str, bytes], script: str) -> Iterator[Process]:
         """Run a script in a scratch folder with these files. They travel on its input, ahead of what it reads."""
-        receive = [f"{_SAY_READY}; head -c {len(content)} >{name} || exit" for name, content in files.items()]
-        steps = [_IN_SCRATCH_FOLDER.format(scratch=self.scratch), *receive, "chmod +x *", _SAY_READY, script]
+        steps = [_IN_SCRATCH_FOLDER.format(scratch=self.scratch), receiving(files), "chmod +x *", script]
         with self._start("; ".join(steps)) as process:
             with process.exchange(self.timeout, "sending files"):
-                for content in files.values():
-                    process.skip_to(_READY)  # `head` may read ahead, so nothing is sent before it is asked for
-                    process.send(content)
-                process.skip_to(_READY)
+                send_files(process, files)
             yield process
+
+
+def receiving(files: Mapping[str, bytes]) -> str:
+    """The commands that `send_files` talks to."""
+    steps = [f"{_SAY_READY}; head -c {len(content)} >{name} || exit" for name, content in files.items()]
+    return "; ".join([*steps, _SAY_READY])
+
+
+def send_files(process: Process, files: Mapping[str, bytes]) -> None:
+    for content in files.values():
+        process.skip_to(_READY)  # `head` may read ahead, so nothing is sent before it is asked for
+        process.send(content)
+    process.skip_to(_READY)
+
+
+def read_array(process: Process, shape: list[int], dtype: str) -> np.ndarray:
+    content = wire.read_exactly(process.output, ports.size_bytes(shape, dtype))
+    return np.frombuffer(content, dtype).reshape(shape).copy()
 
 
 class ShellEngine(TargetEngine):
@@ -82,36 +101,38 @@ class ShellTarget(Target):
         self.name, self.shell, self._lacks = shell.name, shell, lacks
 
     @functools.cached_property
-    def _cores(self) -> int:
-        (count,) = self.shell.outputs([f"{self.shell.launcher} nproc || grep -c ^processor /proc/cpuinfo"])
-        return int(count or 1)
+    def _facts(self) -> dict[str, Any]:
+        count_cores = "nproc || grep -c ^processor /proc/cpuinfo"
+        kernel, system, android, cores = self.shell.outputs(["uname -m", "uname -s", "command -v getprop", count_cores])
+        return {
+            "machine": kernel,
+            "bits": 64 if "64" in kernel else 32,  # a static program needs only the kernel
+            "system": "Android" if android else system,
+            "cores": int(cores or 1),
+            "emulated": False,
+        }
+
+    @functools.cached_property
+    def _cpu_at_first(self) -> Cpu:
+        """Each question costs a new connection, and only the temperature changes."""
+        return self.cpu()
 
     def cpu(self) -> Cpu:
-        kernel, system, android = self.shell.outputs(["uname -m", "uname -s", "getprop ro.build.version.release"])
-        return describe_cpu(
-            {
-                "machine": kernel,
-                "bits": 64 if "64" in kernel else 32,  # a static program needs only the kernel
-                "system": "Android" if android else system,
-                "cores": self._cores,
-                "emulated": False,
-                "files": self.shell.read_files(machine.DESCRIPTION),
-            }
-        )
+        return describe_cpu(self._facts | {"files": self.shell.read_files(machine.DESCRIPTION)})
 
     def runtime(self, file_format: Format) -> str:
-        from edgekit.runtimes.targets import static_runner
+        from edgekit.runtimes.targets import static_runner  # which builds on this module
 
         if file_format != "native":
             raise InputError(f"{self.name} {self._lacks}, so it cannot run {file_format} files. Export --to native")
-        compilers = static_runner.find_compilers(self.cpu().architecture)
+        compilers = static_runner.find_compilers(self._cpu_at_first.architecture)
         return f"{static_runner.RUNTIME}, linked by {' or '.join(compilers)}"
 
     def pin(self, cores: Sequence[int]) -> None:
         launcher = f"taskset {sum(1 << core for core in set(cores)):x}"
         if self.shell.outputs([f"{launcher} echo pinned"]) != ["pinned"]:
             raise InputError(f"{self.name}: cannot pin to cores {list(cores)} with taskset")
-        self.shell.launcher, self._cores = launcher, len(set(cores))
+        self.shell.launcher, self._facts["cores"] = launcher, len(set(cores))
 
     def open_engine(
         self, path: Path, manifest: Manifest, threads: int
@@ -119,9 +140,8 @@ class ShellTarget(Target):
         from edgekit.runtimes.targets.static_runner import open_runner
 
         self.runtime(manifest.format)
-        cpu = self.cpu()
-        check_architecture(path, cpu, self.name)
-        return open_runner(self.shell, path, manifest, threads, cpu.architecture)
+        check_architecture(path, self._cpu_at_first, self.name)
+        return open_runner(self.shell, path, manifest, threads, self._cpu_at_first.architecture)
 
     def time(self, engines: Iterable[ShellEngine], seconds: float) -> Timed:
         before = self.shell.read_files(machine.SENSORS)

@@ -46,7 +46,7 @@ def open_ssh(spec: str, timeout: float) -> Iterator[Target]:
     with contextlib.ExitStack() as stack:
         target: Target
         try:
-            command = [*ssh, shlex.join([python, "-c", BOOTSTRAP])]
+            command = [*ssh, shlex.join([python, "-B", "-c", BOOTSTRAP])]
             connection = stack.enter_context(connect(spec, command, timeout, LEASE_SECONDS))
             target = HarnessedTarget(connection, shares_files=False)
         except TargetError as error:

@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib.util
-import math
 import platform
 import re
 import shutil
@@ -19,13 +18,12 @@ from edgekit.errors import InputError
 from edgekit.manifest import Manifest
 from edgekit.runtimes import ports
 from edgekit.runtimes.formats import native_manifest_bytes
-from edgekit.runtimes.harness import wire
 from edgekit.runtimes.harness.engine import Refusal
 from edgekit.runtimes.harness.native_engine import check_status, describe_step
 from edgekit.runtimes.targets.base import ColdStart
 from edgekit.runtimes.targets.connection import LEASE_SECONDS, Process
 from edgekit.runtimes.targets.host import run_program
-from edgekit.runtimes.targets.shell import Shell, ShellEngine
+from edgekit.runtimes.targets.shell import Shell, ShellEngine, read_array
 
 RUNTIME = "native code in the static runner"
 
@@ -69,14 +67,10 @@ def _link(library: Path, prefix: str, architecture: str) -> bytes:
         raise failure
 
 
-def _size(shape: list[int], dtype: str) -> int:
-    return math.prod(shape) * np.dtype(dtype).itemsize
-
-
 @contextlib.contextmanager
 def open_runner(shell: Shell, path: Path, manifest: Manifest, threads: int, architecture: str) -> Iterator[ShellEngine]:
     interface = ports.interface(manifest)
-    sizes = [_size(*port) for port in interface["inputs"] + interface["outputs"]]
+    sizes = [ports.size_bytes(*port) for port in interface["inputs"] + interface["outputs"]]
     arguments = " ".join(map(str, [threads, LEASE_SECONDS, len(manifest.inputs), *sizes]))
     runner = _link(path, interface["prefix"], architecture)
     with shell.run_beside({"runner": runner}, f"{shell.launcher} ./runner {arguments}") as process:
@@ -103,7 +97,7 @@ class _Runner(ShellEngine):
             yield
 
     def _array(self, shape: list[int], dtype: str = "<f8") -> np.ndarray:
-        return np.frombuffer(wire.read_exactly(self._process.output, _size(shape, dtype)), dtype).reshape(shape).copy()
+        return read_array(self._process, shape, dtype)
 
     def _count(self) -> int:
         return int(self._array([]))

@@ -24,9 +24,14 @@ def test_benchmark_models_output_becomes_a_profile(files, tmp_path, percentiles,
     assert [(slow.module, slow.operator) for slow in profile.slow_operators] == [("features.1", "HARD_SWISH")]
 
 
-def test_native_files_run_and_are_timed_beside_tflite_on_pinned_cores(files):
-    with open_target("adb://") as target, target.open(files.native) as run:
-        np.testing.assert_array_equal(run(images(2)), edgekit.load(files.native)(images(2)))
+@pytest.mark.parametrize("name", ["tflite", "native"])
+def test_files_give_the_same_answers_there(files, name):
+    path = getattr(files, name)
+    with open_target("adb://") as target, target.open(path) as run:
+        np.testing.assert_array_equal(run(images(2)), edgekit.load(path)(images(2)))
+
+
+def test_native_files_are_timed_beside_tflite_on_pinned_cores(files):
     report = edgekit.profile([files.slow_tflite, files.native], "adb://", cores=[min(os.sched_getaffinity(0))], **QUICK)
     assert report.cpu.cores == 1 and report.files[0].profile.speedup.over == "model.so"
 
@@ -52,9 +57,6 @@ def test_what_cannot_work_says_why(files, monkeypatch):
     assert "device 'phone2' not found" in edgekit.doctor("adb://phone2").failures[0]
     with pytest.raises(edgekit.InputError, match="has no ONNX Runtime"):
         edgekit.profile(files.onnx, "adb://")
-    with open_target("adb://") as target, target.open(files.tflite) as run:  # noqa: SIM117
-        with pytest.raises(edgekit.InputError, match="can only profile TFLite"):
-            run(images(1))
     monkeypatch.delenv("EDGEKIT_BENCHMARK_MODEL")
     with pytest.raises(edgekit.InputError, match="set EDGEKIT_BENCHMARK_MODEL"):
         edgekit.profile(files.tflite, "adb://")

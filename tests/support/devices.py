@@ -6,6 +6,7 @@ import shlex
 import shutil
 import socket
 import subprocess
+import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,16 @@ from pathlib import Path
 import pytest
 
 TOOLS = ("sh", "cat", "chmod", "echo", "grep", "head", "mktemp", "nproc", "rm", "sleep", "taskset", "uname")
+
+
+_RUN_TFLITE = """
+import sys, numpy
+from ai_edge_litert.interpreter import Interpreter
+model = Interpreter("model.tflite")
+model.allocate_tensors()
+model.set_tensor(0, numpy.fromfile(sys.argv[1], "int8").reshape(1, 6, 10, 3))
+model.invoke()
+model.get_tensor(model.get_output_details()[0]["index"]).tofile(sys.argv[2])"""
 
 
 def need(*programs):
@@ -138,9 +149,13 @@ def write_benchmark_model(path, first=":", percentiles=True):
 for flag; do case $flag in
     --graph=*) [ -s "${{flag#*=}}" ] || exit 1 ;;
     --enable_op_profiling=true) profile=yes ;;
+    --input_layer=input0|--input_layer_shape=1,6,10,3) ;;
+    --input_layer_value_files=input0:*) input=${{flag#*:}} ;;
+    --output_filepath=*) output=${{flag#*=}} ;;
     --num_threads=*|--use_xnnpack=*|--num_runs=*|--min_secs=*|--warmup_runs=*|--warmup_min_secs=*) ;;
     *) echo "ERROR: unknown flag $flag"; exit 1 ;;
 esac; done
+[ -z "$output" ] || {shlex.join([sys.executable, "-c", _RUN_TFLITE])} "$input" "$output" || exit
 cat >&2 <<'END'
 INFO: Initialized session in 1250ms.
 INFO: count=2 first=9000 curr=3000 min=3000 max=9000 avg=6000 std=3000{warm}
