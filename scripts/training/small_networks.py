@@ -10,7 +10,7 @@ if __name__ == "__main__":
     arguments = parser(__doc__, "small_networks")
     add_fashion(arguments)
     arguments.add_argument("--models", nargs="+", default=["sandglass_tiny", "ghost_tiny"], help="zoo names")
-    arguments.add_argument("--epochs", type=float, default=8, help="for each model")
+    arguments.add_argument("--epochs", type=float, default=6, help="for each model")
     options = arguments.parse_args()
     rows = []
     for name in options.models:
