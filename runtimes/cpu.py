@@ -26,7 +26,7 @@ ARM_PARTS = {
 _NATIVE_CPUS: dict[str, dict[str, set[str]]] = {
     "x86-64": {
         "avx512-vnni": {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"},
-        "avx2": {"avx2", "fma"},
+        "avx2": {"avx2", "fma", "bmi1", "bmi2"},
         "portable-x86-64": set(),
     },
     "aarch64": {"neon-dot": {"asimddp"}, "neon": {"asimd"}, "portable-aarch64": set()},

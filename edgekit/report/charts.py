@@ -8,15 +8,16 @@ from edgekit.report import tables
 from edgekit.report.accuracy import Accuracy
 from edgekit.report.schema import FileReport, Report
 
+_AGREEMENT = "Agreement (%)"
 _ACCURACIES: dict[str, Callable[[Accuracy], float | None]] = {
-    "Top-1, %": lambda accuracy: accuracy.top1,
-    "Agreement with float, %": lambda accuracy: accuracy.agreement,
-    "Signal to noise, dB": lambda accuracy: min((output.snr_db for output in accuracy.outputs), default=None),
+    "Top-1 (%)": lambda accuracy: accuracy.top1,
+    _AGREEMENT: lambda accuracy: accuracy.agreement,
+    "Signal to noise (dB)": lambda accuracy: min((output.snr_db for output in accuracy.outputs), default=None),
 }
 _COSTS: dict[str, Callable[[FileReport], float | None]] = {
-    "latency, ms": lambda file: file.profile.median_ms if file.profile else None,
-    "emulated instructions, millions": lambda file: (file.profile.instructions or 0) / 1e6 if file.profile else None,
-    "size, MB": lambda file: file.size_bytes / 1e6,
+    "latency (ms)": lambda file: file.profile.median_ms if file.profile else None,
+    "emulated instructions (M)": lambda file: (file.profile.instructions or 0) / 1e6 if file.profile else None,
+    "size (MB)": lambda file: file.size_bytes / 1e6,
 }
 
 
@@ -59,6 +60,8 @@ def accuracy_charts(report: Report) -> list[Scatter]:
     for title, measure in _ACCURACIES.items():
         scores = [measure(file.accuracy) if file.accuracy else None for file in tables.all_files(report)]
         if any(score is not None for score in scores[bool(report.reference) :]):
+            if report.reference and title == _AGREEMENT:
+                scores[0] = 100
             return list(filter(None, (_scatter(report, title, scores, cost) for cost in _COSTS)))
     return []
 
@@ -74,9 +77,9 @@ def _scatter(report: Report, title: str, scores: list[float | None], cost: str) 
     known = [score for score in scores if score is not None and math.isfinite(score)]
     # A point of margin keeps a difference within the noise from filling the whole plot.
     low, high = min(known) - 1, max(known) + 1
-    y = Axis.covering(max(low, 0), min(high, 100)) if title.endswith("%") else Axis.covering(low, high)
+    y = Axis.covering(max(low, 0), min(high, 100)) if "%" in title else Axis.covering(low, high)
     x_axis = Axis.covering(0, 1.05 * max(point.x for point in points))
-    return Scatter(f"{title}, against {cost}", x_axis, y, points, scores[0] if report.reference else None)
+    return Scatter(f"{title} against {cost}", x_axis, y, points, scores[0] if report.reference else None)
 
 
 @dataclass
@@ -101,10 +104,11 @@ def _scaled(bars: list[Bar]) -> list[Bar]:
 def time_bars(file: FileReport) -> list[Bar]:
     if not file.profile:
         return []
-    slow = {operator.module for operator in file.profile.slow_operators}
+    tags = {module: "float" for modules in tables.float_layers(file).values() for module in modules}
+    tags |= {module: "slow path" for modules in tables.slow_operators(file).values() for module in modules}
     return _scaled(
         [
-            Bar(layer.module, layer.ms, tables.duration(layer.ms), "slow path" * (layer.module in slow))
+            Bar(layer.module, layer.ms, tables.duration(layer.ms), tags.get(layer.module, ""))
             for layer in file.profile.layers
         ]
     )
