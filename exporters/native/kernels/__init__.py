@@ -1,0 +1,1 @@
+"""The kernels. Each is written once, over the description of a CPU."""
