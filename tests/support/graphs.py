@@ -1,5 +1,7 @@
 """Short ways from a small module to a graph, to files, and to their outputs."""
 
+import functools
+
 import numpy as np
 import torch
 from torch import nn
@@ -10,6 +12,7 @@ from edgekit.data import open_data
 from edgekit.jobs.build import Build
 from edgekit.quantize.recipe import Recipe
 from edgekit.quantize.statistics import gather
+from edgekit.runtimes.targets import open_target
 
 STOCK_FORMATS = ["onnx", "tflite"]
 
@@ -45,9 +48,15 @@ def predict(module, x):
         return [y.numpy() for y in torch.utils._pytree.tree_leaves(module.eval()(torch.tensor(x)))]
 
 
+@functools.cache
+def local_cpu():
+    with open_target() as target:
+        return target.cpu().native_cpu
+
+
 def prepare(module, x, **recipe):
     """A `Build`, calibrated on `x` unless it is for float32."""
-    build = Build("test", capture(module, [x]), Recipe(**recipe), None, None)
+    build = Build("test", capture(module, [x]), Recipe(**{"cpu": [local_cpu()]} | recipe), None, None)
     if build.recipe.precision == "int8":
         build.statistics = gather(build.graph, open_data(x))
     return build
