@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
+from edgekit.capture import limits
 from edgekit.capture.aten_math import where
 from edgekit.capture.batch import PROBED_BATCHES, BatchIsFixed, at_batch
 from edgekit.capture.context import Context, Unsupported, Value, translates
@@ -39,11 +40,25 @@ def _picked(c: Context, sources: Sequence[Value], call: Callable[..., torch.Tens
     return c.reshape(compose.take(c.graph, c.graph.add("pad", flat, pads=((0, 0), (1, 0))), 1, first))
 
 
-@translates("gather", "unfold", "im2col", "diagonal", "repeat_interleave", "tril", "triu")
+@translates("unfold", "im2col", "diagonal", "repeat_interleave", "tril", "triu")
 def rearrange(c: Context, x: Value, *args: Any, **kwargs: Any) -> str:
     """With constant indices."""
     target: Any = c.node.target
     return _picked(c, [x], lambda numbered, args, kwargs: target(numbered, *args, **kwargs), args, kwargs)
+
+
+@translates("gather")
+def gather(c: Context, x: Value, dim: int, indices: Value, sparse_grad: bool = False) -> str:
+    if not isinstance(indices, str):
+        return rearrange(c, x, dim, indices)
+    # The graph's gather takes the same positions from every row, so each index selects by comparison instead.
+    axis, x = c.fixed_axis(x, dim), c.operand(x, len(c.shape(indices)))
+    for other, length in enumerate(c.shape(indices)):
+        x = x if other == axis or length < 0 else compose.crop(c.graph, x, other, 0, length)
+    moved = compose.swap_axes(c.graph, c.reshape(x, (*c.shape(x), 1)), axis, -1)
+    chosen = Term(c, c.reshape(indices, (*c.shape(indices), 1))).apply("equal", np.arange(c.shape(x)[axis]))
+    limits.check_elements(c.shape(chosen.value), "the comparison behind a gather")
+    return c.reshape(c.real((chosen * moved).reduce("sum", -1).value))
 
 
 @translates("index_put")

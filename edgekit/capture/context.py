@@ -55,7 +55,7 @@ class Context:
     def shape(self, x: Value) -> Shape:
         if isinstance(x, str):
             return self.graph[x].shape
-        return tuple(x.shape) if isinstance(x, torch.Tensor | PerBatch) else ()
+        return tuple(x.shape) if isinstance(x, torch.Tensor | np.ndarray | PerBatch) else ()
 
     def axis(self, x: Value, dim: int) -> int:
         return dim % len(self.shape(x))

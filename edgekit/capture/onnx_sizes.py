@@ -4,6 +4,7 @@ from math import prod
 from typing import Any
 
 import numpy as np
+from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
 from edgekit.capture.batch import PROBED_BATCHES, at_batch
@@ -29,8 +30,10 @@ def evaluate_sizes(call: Call) -> list[np.ndarray] | None:
         sizes = feeds[-1][node.input[_SIZED_BY[node.op_type]]]
         if abs(prod(sizes.ravel().tolist())) > MAX_SIZE_ELEMENTS:
             return None
-    evaluator = ReferenceEvaluator(node, opsets={"": call.opset})
-    results = [[np.asarray(y) for y in evaluator.run(None, feed)] for feed in feeds]  # type: ignore[union-attr]
+    outputs = [helper.make_empty_tensor_value_info(name) for name in node.output]
+    # Given only a node, the evaluator would assume the newest opset.
+    evaluator: Any = ReferenceEvaluator(helper.make_graph([node], "sizes", [], outputs), opsets={"": call.opset})
+    results = [[np.asarray(y) for y in evaluator.run(None, feed)] for feed in feeds]
     joined = [_join(probes, symbolic) for probes in zip(*results, strict=True)]
     return None if any(y is None for y in joined) else joined
 

@@ -44,7 +44,7 @@ def capture(module: torch.nn.Module, sample: Sequence[np.ndarray], names: Sequen
     try:
         # torch.export takes a dimension of 1 as fixed, so an open batch is traced with 2.
         graph = from_program(_export(module, [torch.cat([x, x]) for x in single], names, open_batch=True), names)
-        if all(graph[x].shape[0] == -1 for x in graph.inputs):
+        if _keeps_samples_apart(graph):
             return graph
     except (BatchIsFixed, _NotTraceable):
         pass
@@ -53,6 +53,13 @@ def capture(module: torch.nn.Module, sample: Sequence[np.ndarray], names: Sequen
     except _NotTraceable:
         _check_that_it_runs(module, single, names)
         raise
+
+
+def _keeps_samples_apart(graph: Graph) -> bool:
+    """A multiple of the batch on a later axis of an output is what `view(1, -1)` leaves."""
+    outputs = [graph[x].shape for x in graph.outputs.values()]
+    apart = all(-1 in shape or (shape and shape[0] < 0) for shape in outputs)
+    return apart and all(graph[x].shape[0] == -1 for x in graph.inputs)
 
 
 def _title(module: torch.nn.Module) -> str:

@@ -164,7 +164,7 @@ def place(module: str, stack_trace: str) -> str:
 
 
 def _place(node: fx.Node) -> str:
-    return place(_module_path(node), node.meta.get("custom", node.meta).get("stack_trace") or "")
+    return place(_module_path(node), (node.meta | node.meta.get("custom", {})).get("stack_trace") or "")
 
 
 def _name_outputs(context: Context, values: dict[fx.Node, Any], output: Any, path: str) -> Any:

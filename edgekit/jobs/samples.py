@@ -69,7 +69,7 @@ def _keys(source: Any) -> list[str]:
         if not zipfile.is_zipfile(source):
             return []
         with zipfile.ZipFile(source) as archive:
-            return [re.sub(r"(_train|_test)?\.npy$", "", name) for name in archive.namelist()]
+            source = dict.fromkeys(re.sub(r"(_train|_test)?\.npy$", "", name) for name in archive.namelist())
     for _ in range(2):  # an iterable of batches, and a batch of inputs and labels
         if isinstance(source, Iterable) and not isinstance(source, Mapping) and not is_array(source):
             source = next(iter(source), None)

@@ -15,7 +15,7 @@ import edgekit
 from edgekit.jobs.build import Build
 from edgekit.jobs.samples import open_calibration
 from edgekit.jobs.subject import open_subject
-from edgekit.models.untrained import seeded, settle
+from edgekit.models.untrained import batch_norms, seeded, settle
 from edgekit.quantize.recipe import Recipe
 from edgekit.quantize.statistics import gather
 from edgekit.runtimes.targets import open_target
@@ -43,7 +43,8 @@ def measure(architecture: Architecture, formats: list[str], int8: bool, folder: 
         subject = open_subject(architecture.build())
     data = open_calibration(subject, architecture.inputs(np.random.default_rng(0), CALIBRATING + CHECKING))
     calibrating, inputs = data[:CALIBRATING], data.take(slice(CALIBRATING, None)).inputs
-    settle(subject.module, [calibrating.take(slice(None)).inputs[:1]])
+    if batch_norms(subject.module):
+        settle(subject.module, [calibrating.take(slice(None)).inputs])
     expected, graph = subject.predict(inputs), subject.graph(inputs)
     variation = min(relative_error([np.roll(y, 1, 0)], [y]) for y in expected)
     yield "open" if graph[graph.inputs[0]].shape[0] < 0 else "1", True

@@ -1,5 +1,6 @@
 """One small module for each way of using an operator. Heights, widths and channel counts all differ."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from edgekit.capture import capture
 from support.graphs import Lambda, noise, trained_norm
 
 MAP, SIGNAL, TOKENS = (4, 6, 10), (4, 12), (5, 8)
@@ -222,7 +224,13 @@ CASES = {
         lambda m, x: x.masked_fill(x < x.mean(-1, keepdim=True), -np.inf).softmax(-1),
         lambda m, x: m.embedding((x.abs() * 3).long().clamp(max=6)),
         lambda m, x: m.embedding.weight[(x[..., 0] * 2).long().clamp(-7, 6)],
+        lambda m, x: x.gather(1, x.argmax(1, keepdim=True)[..., :6]),
         layers=lambda: {"embedding": nn.Embedding(7, 3)},
         continuous=False,
     ),
 }
+
+
+@functools.cache
+def traced(name):
+    return capture(CASES[name].module(), [CASES[name].input(1)])
