@@ -14,7 +14,7 @@ from edgekit.graph import Graph, Kind, Node, Quant
 from edgekit.graph.quant import ACTIVATION_LEVELS
 from edgekit.quantize.formats import FormatRules
 from edgekit.quantize.sharing import Sharing, find_sharing
-from edgekit.quantize.statistics import Statistics
+from edgekit.quantize.statistics import PROBE_LEVELS, Statistics
 
 _STRENGTHS = (0.0, 0.5, 0.75, 1.0)
 _MARGINS = {False: (1.0, 1.25, 1.6), True: (1.0, 1.3)}
@@ -22,6 +22,7 @@ _MARGINS = {False: (1.0, 1.25, 1.6), True: (1.0, 1.3)}
 _TRIMS = np.geomspace(1, 0.18, 8)
 _ZERO_POINTS = np.unique(np.rint(np.linspace(1, 15.9, 48) ** 2))
 _SMALLEST_FACTOR = 2.0**-9
+_HEADROOM_SHARE, _MOST_HEADROOM = 0.2, 2.0
 _SLACK = 0.05
 """Channels that matter little get more room than they were seen to need, for this share of extra noise."""
 
@@ -41,7 +42,9 @@ class _Grid:
 
     tensors: list[str]
     factor_ids: np.ndarray
-    gain: np.ndarray
+    gains: np.ndarray
+    probed_steps: np.ndarray
+    """[fine or coarse, channel]: the steps at which the gains were measured."""
     peaks: np.ndarray
     pulls: np.ndarray
     room: np.ndarray
@@ -49,6 +52,15 @@ class _Grid:
     steepness: np.ndarray
     """How a sample's clipping error grows with the depth of the cut: a deeper cut into a map meets more pixels."""
     samples: int
+
+    @property
+    def gain(self) -> np.ndarray:
+        return self.gains[0]
+
+    def rounding_error(self, step: np.ndarray) -> np.ndarray:
+        fine, coarse = np.log(self.probed_steps)
+        share = ((np.log(step + 1e-30) - fine) / (coarse - fine + 0.1)).clip(0, 1)
+        return (self.gains[0] * (1 - share) + self.gains.max(0) * share) * step**2 / 12
 
     def clipping_error(self, reach: np.ndarray, folds: list[int]) -> np.ndarray:
         """[side, channel], on average over the samples of these folds."""
@@ -68,7 +80,7 @@ class _Grid:
         cuttable = np.isinf(self.room) & (self.steepness > 1)
         options = np.stack([observed * np.where(cuttable, share, 1) for share in _TRIMS])
         errors = [
-            self.gain * (option.sum(0) / ACTIVATION_LEVELS) ** 2 / 12 + self.clipping_error(option, folds).sum(0)
+            self.rounding_error(option.sum(0) / ACTIVATION_LEVELS) + self.clipping_error(option, folds).sum(0)
             for option in options
         ]
         return np.take_along_axis(options, np.argmin(errors, 0)[None, None], 0)[0]
@@ -81,7 +93,7 @@ class _Design:
     factor: np.ndarray
 
     def rounding_error(self, grid: _Grid) -> np.ndarray:
-        return grid.gain * (self.scale * self.factor) ** 2 / 12
+        return grid.rounding_error(self.scale * self.factor)
 
     def clipping_error(self, grid: _Grid, fold: int) -> np.ndarray:
         reach = np.stack([self.zero_point, ACTIVATION_LEVELS - self.zero_point]) * self.scale * self.factor
@@ -109,21 +121,27 @@ def choose_ranges(
             limit = min(weight_levels or 127, rules.limit(graph, node))
             layers[node.inputs[0]].append(_WeightNoise(graph, statistics, node, limit))
 
-    ranges = Ranges({}, {}, {})
+    chosen: list[tuple[_Grid, _Design, np.ndarray]] = []
     for family in sharing.families:
         grids = _flatten(graph, statistics, sharing, family, copies)
         extra = sum(factor_costs.get(x, 0.0) for grid in grids for x in grid.tensors)
-        designs, errors = _best_designs(graph, rules, grids, layers, extra)
-        for grid, design, error in zip(grids, designs, errors, strict=True):
-            for name, part in _parts(graph, grid):
-                factor, zero_point = design.factor[part], design.zero_point[part]
-                ranges.grids[name] = Quant.affine(
-                    design.scale,
-                    graph[name].along_channels(zero_point) if np.ptp(zero_point) else zero_point[0],
-                    None if (factor == 1).all() else graph[name].along_channels(factor.astype(np.float32)),
-                )
-                ranges.errors[name] = float(error[part].sum())
-                ranges.weight_errors |= {layer.name: layer.error(factor) for layer in layers[name]}
+        chosen += zip(grids, *_best_designs(graph, rules, grids, layers, extra), strict=True)
+
+    ranges = Ranges({}, {}, {})
+    spare = _HEADROOM_SHARE * np.quantile([error.sum() for *_, error in chosen] or [0], 0.75)
+    for grid, design, error in chosen:
+        # Some sample will lie beyond all that were seen. A grid that adds little error can afford to wait for it.
+        affordable = np.sqrt(1 + spare / (design.rounding_error(grid).sum() + 1e-30))
+        scale = design.scale * (min(affordable, _MOST_HEADROOM) if np.isinf(grid.room[1]).all() else 1)
+        for name, part in _parts(graph, grid):
+            factor, zero_point = design.factor[part], design.zero_point[part]
+            ranges.grids[name] = Quant.affine(
+                scale,
+                graph[name].along_channels(zero_point) if np.ptp(zero_point) else zero_point[0],
+                None if (factor == 1).all() else graph[name].along_channels(factor.astype(np.float32)),
+            )
+            ranges.errors[name] = float(error[part].sum())
+            ranges.weight_errors |= {layer.name: layer.error(factor) for layer in layers[name]}
     return ranges
 
 
@@ -139,10 +157,12 @@ def _flatten(
 
     def channels_of(name: str) -> list[np.ndarray]:
         seen, ones = statistics.channels[name], np.ones(graph[name].channels, np.float32)
+        reach = seen.peaks.max((0, 2))
         rounded = name not in copies  # a copy of codes adds no error
         return [
             np.searchsorted(numbers, sharing.factor_ids[name]),
-            statistics.gain(name) * rounded,
+            np.stack([statistics.gain(name), statistics.gain(name, coarse=True)]) * rounded,
+            np.stack([reach.sum(0), reach.max(1).sum() * ones]) / np.mean(PROBE_LEVELS) + 1e-30,
             seen.peaks,
             seen.pulls * rounded,
             np.abs(np.float32(sharing.bounds[name]))[:, None] * ones,

@@ -21,7 +21,7 @@ from edgekit.quantize.executor import Executor
 _KEPT_PEAKS = 12
 _PATCHES_PER_TERM = 24
 _LEAST_PATCHES = 1500
-_PROBE_LEVELS = (90, 180)
+PROBE_LEVELS = (120, 240)
 _MAX_COVARIANCE_ELEMENTS = 2560**2
 _BATCH_ELEMENTS = 32_000_000
 _MAX_BATCH = 32
@@ -35,8 +35,9 @@ class ChannelStatistics:
         """[fold, side, rank, channel]: the samples' farthest values below zero (side 0) and above, as magnitudes."""
         self.pulls = np.zeros_like(self.peaks)
         """For each peak, the first-order effect on the output of clipping that sample at half the peak."""
-        self.gain = np.zeros(channels)
-        """Summed over samples: the squared effect on the output of rounding errors of variance 1."""
+        self.gains = np.zeros((2, channels))
+        """Summed over samples: the squared effect on the output of rounding errors of variance 1. The first row is
+        for a grid that fits the channel, and the second for one that fits the whole tensor."""
 
     def add(self, values: torch.Tensor, gradient: torch.Tensor, fold: int, random: torch.Generator) -> None:
         """Both are [sample, position, channel]."""
@@ -52,9 +53,11 @@ class ChannelStatistics:
 
         # Rounding errors are not independent: over a plain wall or sky they are all alike, and add up to ten times
         # more. So the values are really rounded, on grids about as fine as those they may get.
-        width = torch.from_numpy(self.peaks.max((0, 2)).sum(0)).clamp(min=1e-20)
-        steps = values * (torch.empty(len(values), 1, len(width)).uniform_(*_PROBE_LEVELS, generator=random) / width)
-        self.gain += 12 * steps.round().sub_(steps).mul_(gradient).sum(1).square_().sum(0).numpy()
+        reach = torch.from_numpy(self.peaks.max((0, 2)))
+        for gain, width in zip(self.gains, (reach.sum(0), reach.amax(1).sum()), strict=True):
+            levels = torch.empty(len(values), 1, len(gain)).uniform_(*PROBE_LEVELS, generator=random)
+            steps = values * (levels / width.clamp(min=1e-20))
+            gain += 12 * steps.round().sub_(steps).mul_(gradient).sum(1).square_().sum(0).numpy()
 
 
 class PatchStatistics:
@@ -103,9 +106,9 @@ class Statistics:
     examples: tuple[np.ndarray, ...]
     """One batch of inputs, to correct biases on. Empty where the graph takes only one sample at a time."""
 
-    def gain(self, tensor: str) -> np.ndarray:
-        """The cost at the output of independent noise of variance 1 in each channel."""
-        return self.channels[tensor].gain / (2 * self.samples)
+    def gain(self, tensor: str, coarse: bool = False) -> np.ndarray:
+        """The cost at the output of rounding errors of variance 1 in each channel."""
+        return self.channels[tensor].gains[int(coarse)] / (2 * self.samples)
 
     def span(self, tensor: str) -> tuple[float, float]:
         below, above = self.channels[tensor].peaks.max((0, 2, 3))
