@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from edgekit.graph import Kind, cost
+from edgekit.jobs.stored_weights import StoredWeight, stored_weights
 from edgekit.manifest import Port
 from edgekit.report.inspection import Inspection, Layer
 from edgekit.runtimes.load import read_manifest
@@ -26,10 +27,17 @@ def _inspect_model(model: Any, weights: PathLike | None, input_shape: Sequence[i
     subject = open_subject(model, weights)
     graph = subject.graph(next(stand_in(subject, input_shape).batches(1)).inputs)
     layers: dict[str, Layer] = {}
+    counted = set()
     for node in graph.nodes:
         layer = layers.setdefault(node.module, Layer(module=node.module, operators=[]))
         layer.operators = [*dict.fromkeys([*layer.operators, node.op])]
-        layer.weights += graph[node.inputs[1]].size if node.kind is Kind.WEIGHTED else 0
+        if node.kind is Kind.WEIGHTED:
+            weight = graph[node.inputs[1]].values
+            size_bytes = 0 if node.inputs[1] in counted else weight.nbytes
+            counted.add(node.inputs[1])
+            _add(
+                layer, StoredWeight(node.module, node.op, weight.size, int((weight == 0).sum()), "float32", size_bytes)
+            )
         layer.macs += cost.layer_macs(graph, node)
     return Inspection(
         model=subject.name,
@@ -50,4 +58,15 @@ def _inspect_model(model: Any, weights: PathLike | None, input_shape: Sequence[i
 def _inspect_file(path: Path) -> Inspection:
     manifest = read_manifest(path)
     described = manifest.model_dump(include={"model", "format", "precision", "min_runtime", "inputs", "outputs"})
-    return Inspection(size_bytes=path.stat().st_size, **described)
+    layers: dict[str, Layer] = {}
+    for weight in stored_weights(path, manifest.format):
+        _add(layers.setdefault(weight.module, Layer(module=weight.module, operators=[weight.operator])), weight)
+    return Inspection(size_bytes=path.stat().st_size, layers=[*layers.values()], **described)
+
+
+def _add(layer: Layer, weight: StoredWeight) -> None:
+    zeros = (layer.sparsity or 0) * layer.weights + weight.zeros
+    layer.weights += weight.count
+    layer.sparsity = zeros / max(layer.weights, 1)
+    layer.size_bytes += weight.size_bytes
+    layer.encoding = ", ".join(dict.fromkeys(filter(None, [*layer.encoding.split(", "), weight.encoding])))

@@ -60,7 +60,12 @@ def round_to_levels(
     if bits == 1:  # the least-squares scale is known, and is exact for weights that were trained binary
         mean = (importance * np.abs(weights)).sum(-1) / np.maximum(importance.sum(-1), 1e-30)
         scale = np.maximum(mean / np.abs(table).mean(), least_scale).astype(np.float32)
-    return compensated(weights / scale[..., None], covariance, snap), scale
+    codes = compensated(weights / scale[..., None], covariance, snap)
+    if bits > 2:  # least-squares levels shrink every row a little, which adds up over many layers
+        seen = weights if covariance is None else weights @ covariance
+        gain = (seen * weights).sum(-1) / np.maximum((seen * codes).sum(-1) * scale, 1e-30)
+        scale = (scale * gain.clip(1, 1.3)).astype(np.float32)
+    return codes, scale
 
 
 def round_to_vectors(

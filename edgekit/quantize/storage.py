@@ -9,20 +9,21 @@ import numpy as np
 from edgekit.errors import InputError
 from edgekit.graph import Graph, Kind, Node, Quant, compose
 from edgekit.graph.plain import PlainTensor
-from edgekit.quantize import codebooks, few_bits
+from edgekit.quantize import bit_budget, codebooks, few_bits
 from edgekit.quantize.rounding import round_to_integers
 from edgekit.quantize.statistics import Statistics
 
 _SMALL_WEIGHT = 16_384
 """Below this many values, a float layer of an int8 model keeps its weights exact."""
-_FEW_BITS_FROM = 8192
+_FEW_BITS_FROM = 4096
 """Smaller layers, and depthwise ones, stay at 8 bits: they save little and lose much."""
 
-_FORMS = re.compile(r"dense|float16|int[2-8]|binary|pq|(codebook|gmm)-[1-8]")
+_FORMS = re.compile(r"dense|float16|int[2-8]|binary|pq|(codebook|gmm)-[1-8]|mixed-[1-7](\.\d+)?")
 _LEVELS: dict[str, few_bits.Levels] = {
     "int": few_bits.uniform,
     "binary": few_bits.uniform,
     "codebook-": codebooks.k_means,
+    "mixed-": codebooks.k_means,
     "gmm-": codebooks.gaussian_mixture,
 }
 
@@ -30,8 +31,8 @@ _LEVELS: dict[str, few_bits.Levels] = {
 def check_form(form: str | None, precision: str) -> None:
     if form is not None and not _FORMS.fullmatch(form):
         raise InputError(
-            f"unknown storage {form!r}: choose float16, int2 to int8, codebook-N or gmm-N (N bits, 1 to 8), pq, "
-            "binary or dense"
+            f"unknown storage {form!r}: choose float16, int2 to int8, codebook-N or gmm-N (N bits, 1 to 8), "
+            "mixed-N (N bits on average), pq, binary or dense"
         )
     if form == "float16" and precision == "int8":
         raise InputError("int8 arithmetic needs weights of 8 bits or fewer: float16 goes with --precision float32")
@@ -39,15 +40,36 @@ def check_form(form: str | None, precision: str) -> None:
 
 def _bits(form: str | None) -> int | None:
     """Per weight, where the form has fewer than int8."""
-    if form in (None, "dense", "float16") or form[-1] == "8":
+    if form is None or form in ("dense", "float16"):
         return None
-    return {"binary": 1, "pq": 2}.get(form) or int(form[-1])
+    bits = {"binary": 1, "pq": 2}.get(form) or int(re.findall(r"\d", form)[0])
+    return bits if bits < 8 else None
 
 
 def levels(form: str | None) -> int | None:
-    """How many steps lie between zero and the largest weight, where the form allows fewer than int8 does."""
-    bits = _bits(form)
-    return None if bits is None else 2 ** (bits - 1)
+    """How many steps lie between zero and the largest weight, where that should steer the activations' ranges.
+
+    Weights that were trained binary must not be rescaled. For other forms a layer gains nothing from being float.
+    """
+    return 1 if form == "binary" else None
+
+
+def layer_forms(graph: Graph, statistics: Statistics | None, form: str | None) -> dict[str, str | None]:
+    """Each weighted layer's form, by name. They differ where the form is `mixed-N`."""
+    layers = [node for node in graph.nodes if node.kind is Kind.WEIGHTED]
+    forms = {node.output: None if node.attrs.get("derived") else form for node in layers}
+    if not form or not form.startswith("mixed-"):
+        return forms
+    if statistics is None:
+        raise InputError(f"{form} gives bits to the layers that need them most, which takes samples: give --calib")
+    by_weight = {
+        node.inputs[1]: node
+        for node in layers
+        if forms[node.output] and not graph.is_depthwise(node) and graph[node.inputs[1]].size >= _FEW_BITS_FROM
+    }
+    bits = bit_budget.allocate(graph, [*by_weight.values()], statistics, float(form.removeprefix("mixed-")))
+    widths = {weight: bits[node.output] for weight, node in by_weight.items()}
+    return {node.output: forms[node.output] and f"codebook-{widths.get(node.inputs[1], 8)}" for node in layers}
 
 
 def notes(form: str | None, formats: Iterable[str]) -> list[str]:
@@ -73,7 +95,7 @@ def round_for_int8(
         return round_to_integers(weights, covariance, **kernel)
     limits = kernel["limit"], kernel["least_scale"]
     if form != "pq":
-        codes, scale = few_bits.round_to_levels(weights, covariance, _LEVELS[form.rstrip("1234567")], bits, *limits)
+        codes, scale = few_bits.round_to_levels(weights, covariance, _LEVELS[form.rstrip("0123456789.")], bits, *limits)
     elif weights.shape[2] % few_bits.VECTOR == 0:
         codes, scale = few_bits.round_to_vectors(weights, covariance, *limits)
     else:
@@ -93,6 +115,8 @@ def store_float_layers(
     graph, readers = graph.copy(), graph.consumers()
     # The statistics describe the float model's inputs, which an int8 model rescales.
     rescaled = any(tensor.quant and tensor.data is None for tensor in graph.tensors.values())
+    # Those of its layers that stay float are its most sensitive.
+    forms = layer_forms(graph, statistics, "int8" if rescaled and form and form.startswith("mixed-") else form)
     for index, node in enumerate(graph.nodes):
         if node.kind is not Kind.WEIGHTED:
             continue
@@ -106,7 +130,7 @@ def store_float_layers(
                 graph.update(weight.name, data=weight.values.astype(np.float16).astype(np.float32))
         else:
             usable = len(readers[weight.name]) == 1 and not rescaled
-            graph.nodes[index] = _round_float_layer(graph, node, statistics if usable else None, form)
+            graph.nodes[index] = _round_float_layer(graph, node, statistics if usable else None, forms[node.output])
     return graph.rewritten(_convolve_sparse_linear)
 
 

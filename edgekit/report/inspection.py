@@ -1,5 +1,6 @@
 """What `inspect` returns."""
 
+from collections.abc import Callable
 from typing import Literal
 
 from pydantic import BaseModel, Field
@@ -18,6 +19,20 @@ class Layer(BaseModel):
     operators: list[str]
     weights: int = 0
     macs: int = 0
+    sparsity: float | None = None
+    """The share of the weights that are zero."""
+    encoding: str = ""
+    size_bytes: int = 0
+    """Of the weights as stored, without scales and biases. What layers share counts for the first of them."""
+
+
+_COLUMNS: dict[str, Callable[[Layer], str]] = {
+    "weights": lambda layer: f"{layer.weights:,}" if layer.weights else "",
+    "zeros": lambda layer: "" if layer.sparsity is None else f"{layer.sparsity:.0%}",
+    "encoding": lambda layer: layer.encoding,
+    "bytes": lambda layer: f"{layer.size_bytes:,}" if layer.weights else "",
+    "MACs": lambda layer: f"{layer.macs:,}" if layer.macs else "",
+}
 
 
 class Inspection(Result):
@@ -39,12 +54,13 @@ class Inspection(Result):
 
     def __rich__(self) -> RenderableType:
         table = Table("module", "operators", box=box.SIMPLE_HEAD)
-        counted = [name for name in ("weights", "macs") if any(getattr(layer, name) for layer in self.layers)]
-        for name in counted:
-            table.add_column(name.replace("macs", "MACs"), justify="right")
+        table.columns[0].overflow = "fold"
+        filled = {heading: cell for heading, cell in _COLUMNS.items() if any(map(cell, self.layers))}
+        for heading in filled:
+            table.add_column(heading, justify="right")
         for layer in self.layers:
-            counts = (f"{getattr(layer, name) or '':{',' if getattr(layer, name) else ''}}" for name in counted)
-            table.add_row(Text(layer.module or "(model)"), " ".join(layer.operators), *counts)
+            cells = (layer.module or "(model)", " ".join(layer.operators), *(cell(layer) for cell in filled.values()))
+            table.add_row(*map(Text, cells))
         lines = [f"{self.model}: {self.format}, {self.precision}, {size(self.size_bytes)}"]
         lines += [f"needs {self.min_runtime} or later"] if self.min_runtime else []
         for side, ports in (("input", self.inputs), ("output", self.outputs)):

@@ -1,9 +1,13 @@
 import copy
 import json
+import subprocess
+import sys
 
 import numpy as np
+import onnx
 import pytest
 import torch
+from onnx.reference import ReferenceEvaluator
 from sklearn.datasets import load_digits
 from torch import nn
 from typer.testing import CliRunner
@@ -59,6 +63,23 @@ def test_the_methods_compose_and_reload(folder):
     assert reloaded[2][0].weight.shape == (16, 48)
     assert (reloaded[2][0].weight.reshape(-1, 4) != 0).sum(1).max() == 2
     torch.testing.assert_close(reloaded.state_dict(), result.module.state_dict())
+
+
+def test_d2_zeros_survive_training_reloading_and_quantization(folder):
+    data = folder / "digits.npz"
+    pruned = edgekit.prune(folder / "dense", folder / "sparse", sparsity=0.75)
+    edgekit.train(pruned.checkpoint, data, folder / "tuned", optimizer="sgd", lr=0.05, epochs=2, augment="none")
+    options = "--method qat --steps 20 --lr 0.3 --augment none --to onnx"
+    arguments = ["train", folder / "tuned", "--data", data, "-o", folder / "files", *options.split()]
+    subprocess.run([sys.executable, "-m", "edgekit", *arguments], check=True, capture_output=True)
+    model = onnx.load(folder / "files" / "model.onnx")
+    model.opset_import[0].version = 19  # the evaluator has no older DequantizeLinear
+    names = [node.input[1] for node in model.graph.node if node.op_type in ("Conv", "Gemm")]
+    weights = ReferenceEvaluator(model).run(names, {model.graph.input[0].name: np.zeros((1, 64), np.float32)})
+    for stored, layer in zip(weights, pruned.module[::2], strict=True):
+        zeros = (layer.weight == 0).numpy()
+        assert not stored.reshape(zeros.shape)[zeros].any()
+        assert np.mean(stored == 0) < 0.76
 
 
 def test_a_model_that_is_no_classifier_is_tuned_towards_its_original(tmp_path):
