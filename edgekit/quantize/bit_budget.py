@@ -37,4 +37,6 @@ def _sensitivity(graph: Graph, layer: Node, statistics: Statistics) -> float:
         damped = torch.tensor(covariance, dtype=torch.float64) + level * torch.eye(variance.shape[1])
         variance = torch.linalg.cholesky(damped).diagonal(dim1=1, dim2=2).square().numpy()
     rows = np.square(weight).reshape(len(variance), -1, variance.shape[1]).mean(2) * variance.sum(1, keepdims=True)
-    return float(statistics.gains(layer.output)[0] @ rows.ravel())
+    # Gains are for rounding errors, which mostly differ from place to place. A weight's error repeats, and adds up.
+    positions = graph[layer.output].size / len(weight)
+    return float(statistics.gain(layer.output) @ rows.ravel()) * positions**0.25

@@ -111,10 +111,8 @@ def heads(work: Path, options: argparse.Namespace) -> None:
             for target in (115, 86):
                 pruned, left = prune_heads(pruned, 1 - target / left, scoring, random_seed=seed).module, target
                 now = answers(pruned)
-                print(
-                    f"{left} heads, {order}: top-1 {np.mean(now == labels):.0%}, agreement {np.mean(now == before):.0%}",
-                    flush=True,
-                )
+                top1, agreement = np.mean(now == labels), np.mean(now == before)
+                print(f"{left} heads, {order}: top-1 {top1:.0%}, agreement {agreement:.0%}", flush=True)
 
 
 EXPERIMENTS = {each.__name__: each for each in (few_bits, fashion, channels, sparse_tensors, arm_kernels, heads)}
