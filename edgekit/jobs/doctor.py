@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 from rich.console import Group, RenderableType
 from rich.table import Table
 
-from edgekit.errors import InputError
+from edgekit.errors import InputError, require
 from edgekit.manifest import Format
 from edgekit.report.result import Result
 from edgekit.report.terminal import plain
@@ -75,9 +75,14 @@ def doctor(target: str = "local", *, timeout: float | None = None) -> Diagnosis:
     if target == "local":
         for package, extra in _EXTRAS.items():
             check(package, functools.partial(_installed_version, package, extra))
+        check("linker", _find_linker)
         for program, package in _PROGRAMS.items():
             check(program, functools.partial(need_program, program, package))
     return diagnosis
+
+
+def _find_linker() -> str:
+    return " ".join(require("edgekit.exporters.native.toolchain", "native").find_linker())
 
 
 def _installed_version(package: str, extra: str) -> str:

@@ -110,7 +110,8 @@ def legend(report: Report) -> list[str]:
     """Where and how the figures were measured."""
     accuracies = [file.accuracy for file in report.files if file.accuracy]
     profiles = [file.profile for file in report.files if file.profile]
-    lines = [f"On {report.target}: {summarize_cpu(report.cpu)}."] if report.cpu else []
+    cpu = f": {summarize_cpu(report.cpu)}" if report.cpu else " (emulated)" * report.target.startswith("qemu:")
+    lines = [f"On {report.target}{cpu}."]
     if accuracies:
         lines.append(f"Accuracy on {accuracies[0].samples:,} samples.")
         if any(accuracy.drop is not None for accuracy in accuracies):
