@@ -131,6 +131,11 @@ class Code(ir.IRBuilder):
     def write(self, value: Value, pointer: Value, offset: Int = 0) -> None:
         self.store(value, self.at(pointer, offset), align=_alignment(value.type))
 
+    def stack(self, size_bytes: int) -> Value:
+        memory = self.alloca(I8, size_bytes)
+        memory.type = POINTER
+        return memory
+
     def entry(self, table: Value, position: Int) -> Index:
         """From a table of int32."""
         return self.index(self.read(I32, table, position * 4))

@@ -48,7 +48,7 @@ class Library:
         return code.at(arena, thread * self.scratch_bytes + self.shared_bytes)
 
     def _emit_choice(self) -> ir.Function:
-        """Gives the number, from 1, of the best CPU that runs here. Asking is slow in a virtual machine, so it is kept."""
+        """Gives the number, from 1, of the best CPU that runs here. Asking can be slow, so the answer is kept."""
         kept = ir.GlobalVariable(self.module.ir, I32, "choice")
         kept.initializer, kept.linkage = I32(0), "internal"
         code = self.module.function(I32, [])

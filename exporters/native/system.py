@@ -10,9 +10,19 @@ from edgekit.exporters.native.cpus import Cpu
 from edgekit.exporters.native.module import VOID
 
 _SYSTEM_CALLS = {
-    "x86-64": ("syscall", "={rax},{rax},{rdi},{rsi},{rdx},{r10},~{rcx},~{r11}", {"yield": 24, "futex": 202}),
-    "aarch64": ("svc #0", "={x0},{x8},{x0},{x1},{x2},{x3}", {"yield": 124, "futex": 98, "uname": 160}),
-    "armv7": ("svc #0", "={r0},{r7},{r0},{r1},{r2},{r3}", {"yield": 158, "futex": 240}),
+    "x86-64": {"yield": 24, "futex": 202},
+    "aarch64": {"yield": 124, "futex": 98, "uname": 160},
+    "armv7": {"yield": 158, "futex": 240},
+}
+
+# LLVM IR has no word for these instructions, and llvmlite assembles only for the machine that it runs on.
+_ROUTINES = {
+    "x86-64 system call": "4989ca 4c89c0 0f05 c3",  # mov r10, rcx; mov rax, r8; syscall; ret
+    "aarch64 system call": "e80304aa 010000d4 c0035fd6",  # mov x8, x4; svc 0; ret
+    # push rbx; mov eax, edi; xor ecx, ecx; cpuid; mov [rsi], eax; mov [rsi + 4], ebx; mov [rsi + 8], ecx; pop rbx; ret
+    "cpuid": "53 89f8 31c9 0fa2 8906 895e04 894e08 5b c3",
+    "xgetbv": "31c9 0f01d0 c3",  # xor ecx, ecx; xgetbv; ret
+    "isar0": "000638d5 c0035fd6",  # mrs x0, ID_AA64ISAR0_EL1; ret
 }
 
 # Bits of CPUID leaf 1's ECX, leaf 7's EBX and ECX, and XCR0, which says what registers the system saves.
@@ -28,19 +38,31 @@ _AT_HWCAP, _ARM_NEON, _ARM_VFP4 = 16, 1 << 12, 1 << 16
 _UTSNAME_FIELD_BYTES = 65
 
 
-def _assembly(code: Code, result: ir.Type, text: str, constraints: str, *arguments: Value) -> Value:
-    return code.asm(ir.FunctionType(result, [x.type for x in arguments]), text, constraints, arguments, True)
+def _call_routine(code: Code, name: str, result: ir.Type, *arguments: Value) -> Value:
+    if name not in code.module.globals:
+        function = ir.Function(code.module, ir.FunctionType(result, [x.type for x in arguments]), name)
+        function.linkage, content = "internal", bytes.fromhex(_ROUTINES[name])
+        prologue = f"prologue [{len(content)} x i8] [{', '.join(f'i8 {byte}' for byte in content)}]"
+        set.update(function.attributes, ["naked", "noinline", "nounwind", prologue])
+        ir.IRBuilder(function.append_basic_block()).unreachable()
+    return code.call(code.module.globals[name], arguments)
 
 
 def system_call(code: Code, architecture: str, name: str, *arguments: Value | Int) -> None:
-    text, constraints, numbers = _SYSTEM_CALLS[architecture]
-    given = [numbers[name], *arguments, *[0] * (4 - len(arguments))]
-    values = [x if isinstance(x, ir.Value) else code.word(x) for x in given]
-    _assembly(code, code.word_type, text, constraints + ",~{memory}", *values)
+    padded = [*arguments, *[0] * (4 - len(arguments))]
+    values = [code.ptrtoint(x, code.word_type) if isinstance(x, ir.Value) else code.word(x) for x in padded]
+    number = code.word(_SYSTEM_CALLS[architecture][name])
+    if architecture == "armv7":  # never Android, so it may import
+        code.outside("syscall", I32, number, *values)
+    else:
+        _call_routine(code, f"{architecture} system call", I64, *values, number)
 
 
 def pause(code: Code, architecture: str) -> None:
-    _assembly(code, VOID, "pause" if architecture == "x86-64" else "yield", "")
+    if architecture == "x86-64":
+        code.outside("llvm.x86.sse2.pause", VOID)
+    else:
+        code.outside(f"llvm.{architecture.removesuffix('v7')}.hint", VOID, I32(1))
 
 
 def _has(code: Code, value: Value, bits: int) -> Value:
@@ -68,14 +90,15 @@ def can_run(code: Code, cpu: Cpu) -> Value:
 
 
 def _x86_has(code: Code, leaf7_ebx: int, leaf7_ecx: int, saved_state: int) -> Value:
+    registers = code.stack(12)
+
     def cpuid(leaf: int) -> list[Value]:
-        kind = ir.LiteralStructType([I32] * 4)
-        result = _assembly(code, kind, "cpuid", "={eax},={ebx},={ecx},={edx},{eax},{ecx}", I32(leaf), I32(0))
-        return [code.extract_value(result, register) for register in range(4)]
+        _call_routine(code, "cpuid", VOID, I32(leaf), registers)
+        return [code.read(I32, registers, offset) for offset in (0, 4, 8)]
 
     def extended() -> Value:
-        _, ebx, ecx, _ = cpuid(7)
-        state = _assembly(code, I32, "xgetbv", "={eax},{ecx},~{edx}", I32(0))
+        _, ebx, ecx = cpuid(7)
+        state = _call_routine(code, "xgetbv", I32)
         return reduce(
             code.and_, [_has(code, ebx, leaf7_ebx), _has(code, ecx, leaf7_ecx), _has(code, state, saved_state)]
         )
@@ -86,8 +109,7 @@ def _x86_has(code: Code, leaf7_ebx: int, leaf7_ecx: int, saved_state: int) -> Va
 
 def _arm_has_dot_product(code: Code) -> Value:
     """Linux answers for the ID registers from 4.11 on, and before that would kill the process for asking."""
-    names = code.alloca(I8, 6 * _UTSNAME_FIELD_BYTES)
-    names.type = ir.PointerType()
+    names = code.stack(6 * _UTSNAME_FIELD_BYTES)
     system_call(code, "aarch64", "uname", names)
 
     def release_has(text: str, start: int = 0) -> Value:
@@ -97,7 +119,7 @@ def _arm_has_dot_product(code: Code) -> Value:
     early_four = code.and_(release_has("4."), code.or_(release_has(".", 3), release_has("10.", 2)))
 
     def from_register() -> Value:
-        field = code.and_(code.lshr(_assembly(code, I64, "mrs $0, ID_AA64ISAR0_EL1", "=r"), I64(44)), I64(15))
+        field = code.and_(code.lshr(_call_routine(code, "isar0", I64), I64(44)), I64(15))
         return code.icmp_unsigned("!=", field, I64(0))
 
     return _only_if(code, code.not_(code.or_(release_has("3."), early_four)), from_register)

@@ -26,7 +26,6 @@ def target_machine(architecture: str, system: str) -> binding.TargetMachine:
         raise InputError(f"there is no {system} library for {architecture}: choose a 64-bit --cpu")
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
-    binding.initialize_native_asmparser()
     return binding.Target.from_triple(triples[system]).create_target_machine(cpu, features, 3, "pic", "small")
 
 
