@@ -10,7 +10,7 @@ from edgekit.graph import compose
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
-formula("hardswish", "silu", "sigmoid", "tanh")(primitive)
+formula("hardswish", "silu", "sigmoid", "tanh")(lambda x: primitive(x))
 formula("relu")(lambda x: x.clip(0))
 formula("relu6")(lambda x: x.clip(0, 6))
 formula("hardtanh")(lambda x, min_val=-1.0, max_val=1.0: x.clip(min_val, max_val))

@@ -6,8 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from edgekit.capture.aten_layers import linear
-from edgekit.capture.context import Context, Unsupported, Value, translates
+from edgekit.capture.context import Context, Unsupported, Value, array, translates
 from edgekit.capture.terms import Term
 from edgekit.graph import compose
 from edgekit.graph.exact import MASKED
@@ -17,16 +16,25 @@ from edgekit.graph.exact import MASKED
 def matmul(c: Context, a: Value, b: Value) -> str:
     if len(c.shape(b)) == 1:
         b = b[:, None] if isinstance(b, Tensor) else c.reshape(c.real(b), (*c.shape(b), 1))
-    c.fixed_axis(a, -1)
     product = _product(c, a, b)
     return c.reshape(product) if len(c.shape(product)) != len(c.result_shape) else product
 
 
 def _product(c: Context, a: Value, b: Value) -> str:
+    c.fixed_axis(a, -1)
     if isinstance(a, str) and isinstance(b, Tensor) and b.ndim == 2:
         return linear(c, a, b.T)
     rank = max(len(c.shape(a)), len(c.shape(b)))
     return c.graph.add("matmul", c.operand(a, rank), c.operand(b, rank))
+
+
+@translates("linear")
+def linear(c: Context, x: Value, weight: Value, bias: Value | None = None) -> Any:
+    if isinstance(x, str) and isinstance(weight, Tensor) and weight.ndim == 2 and isinstance(bias, Tensor | None):
+        c.fixed_axis(x, -1)
+        return c.graph.add("linear", x, c.weight(weight), np.zeros(len(weight)) if bias is None else array(bias))
+    product = matmul(c, x, compose.swap_axes(c.graph, c.real(weight), 0, -1))
+    return product if bias is None else c.elementwise("add", product, bias)
 
 
 @translates("addmm", "baddbmm")

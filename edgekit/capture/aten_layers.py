@@ -1,4 +1,4 @@
-"""Translations of layers: convs, linear layers and norms."""
+"""Translations of layers: convs and norms."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -86,13 +86,6 @@ def convolution(c: Context, x: str, weight: Tensor, bias: Tensor | None, *option
     if transposed:
         return conv_transpose(c, x, weight, bias, stride, padding, output_padding, groups, dilation)
     return conv(c, x, weight, bias, stride, padding, dilation, groups)
-
-
-@translates("linear")
-def linear(c: Context, x: str, weight: Tensor, bias: Tensor | None = None) -> str:
-    """The weight and bias must not depend on the input."""
-    c.fixed_axis(x, -1)
-    return c.graph.add("linear", c.real(x), c.weight(weight), _bias(bias, len(weight)))
 
 
 def _affine(c: Context, x: str, gain: Any, shift: Any, trailing_axes: int) -> str:

@@ -29,8 +29,10 @@ def dropout(c: Context, x: str, p: float, train: bool) -> str:
 
 
 @translates("view", "reshape", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as")
-def reshape(c: Context, x: str, *_: Any) -> str:
-    return c.reshape(x)
+def reshape(c: Context, x: Value, *_: Any) -> str:
+    if c.result.dtype != c.dtype_of_argument(0):
+        raise Unsupported("as another type")
+    return c.reshape(c.real(x))
 
 
 @translates("permute")

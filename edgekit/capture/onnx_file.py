@@ -69,12 +69,10 @@ class OnnxModel(StoredModel):
             else:
                 self._nodes.append(onnx.NodeProto.FromString(node.SerializeToString()))  # lets go of the whole file
         _check_operators(path, self._nodes)
-        self._constants = {}
+        self._sizes = {name: array for name, array in constants.items() if array.size <= MAX_SIZE_ELEMENTS}
         for name, array in constants.items():
-            if array.size > MAX_SIZE_ELEMENTS:
+            if name not in self._sizes or (array.dtype.kind == "f" and array.size > 1):  # so that all weights count
                 self.keep(name, torch.tensor(array))
-            else:
-                self._constants[name] = array
         self._outputs = [x.name for x in graph.output]
         self._input_types = [_described(x)[1] for x in graph.input if x.name not in constants]
         self._session: Any = None
@@ -83,7 +81,7 @@ class OnnxModel(StoredModel):
         return vars(self) | {"_session": None}
 
     def run(self, inputs: Sequence[torch.Tensor]) -> Any:
-        known: dict[str, Any] = {"": None, **self._constants, **{x: self.weight(x) for x in self._weight_numbers}}
+        known: dict[str, Any] = {"": None, **self.named_weights(), **self._sizes}
         known |= {spec.name or "": x for spec, x in zip(self.inputs, inputs, strict=True)}
         for node in self._nodes:
             call = Call(node, self._opset, [known[x] for x in node.input])

@@ -78,7 +78,7 @@ class Pt2Model(StoredModel):
 
     def run(self, inputs: Sequence[torch.Tensor]) -> Any:
         known = {spec.name or "": x for spec, x in zip(self.inputs, inputs, strict=True)}
-        outputs = _run_block(self._graph, known | {name: self.weight(name) for name in self._weight_numbers})
+        outputs = _run_block(self._graph, known | self.named_weights())
         return _nested(self._nesting, (y for y, wanted in zip(outputs, self._is_result, strict=True) if wanted))
 
 

@@ -38,14 +38,14 @@ class StoredModel(torch.nn.Module):
         for spec in self.inputs:
             limits.check_elements([length or 1 for length in spec.shape], f"the input `{spec.name}` of {path}")
         self.weights = torch.nn.ParameterList()
-        self._weight_numbers: dict[str, int] = {}
+        self._weight_names: list[str] = []
 
     def keep(self, name: str, values: torch.Tensor) -> None:
-        self._weight_numbers[name] = len(self.weights)
+        self._weight_names.append(name)
         self.weights.append(torch.nn.Parameter(values.float() if values.is_floating_point() else values, False))
 
-    def weight(self, name: str) -> torch.Tensor | None:
-        return self.weights[self._weight_numbers[name]] if name in self._weight_numbers else None
+    def named_weights(self) -> dict[str, torch.Tensor]:
+        return dict(zip(self._weight_names, self.weights, strict=True))
 
     def run(self, inputs: Sequence[torch.Tensor]) -> Any:
         raise NotImplementedError

@@ -65,7 +65,11 @@ def translate(program: ExportedProgram, names: Sequence[str] | None) -> Graph:
         raise UnsupportedOperators(problems)
 
     graph.module = ""
-    results = zip(program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True)  # type: ignore[arg-type]
+    returned: Any = program.graph.output_node().args[0]
+    results = list(zip(program.graph_signature.output_specs, returned, strict=True))
+    for spec, node in results:
+        if spec.kind is OutputKind.BUFFER_MUTATION and isinstance(values[node], str):
+            raise InputError(f"the model keeps state in `{spec.target}`: make that an input and an output")
     leaves = [node for spec, node in results if spec.kind is OutputKind.USER_OUTPUT]
     graph.structure = _name_outputs(context, values, pytree.tree_unflatten(leaves, program.call_spec.out_spec), "")
     return graph
@@ -121,8 +125,11 @@ def _call(context: Context, values: dict[fx.Node, Any]) -> Any:
         raise Unsupported("")
     if isinstance(context.result, torch.Tensor) and len(context.results) == 1 and 0 in context.result_shape:
         return torch.zeros([*map(abs, context.result_shape)])
-    result = as_gelu(context, values)
-    result = TRANSLATIONS[name](context, *args, **kwargs) if result is None else result
+    try:
+        result = as_gelu(context, values)
+        result = TRANSLATIONS[name](context, *args, **kwargs) if result is None else result
+    except (TypeError, AttributeError, KeyError) as error:  # an overload, or a computed operand, that it does not take
+        raise Unsupported(f"with these arguments ({error})") from error
     if isinstance(result, list):
         return result
     # A translation may leave out what only broadcasts.
@@ -132,7 +139,11 @@ def _call(context: Context, values: dict[fx.Node, Any]) -> Any:
 
 def _evaluate(context: Context, args: Any, kwargs: Any) -> Any:
     """Run a call that does not depend on the input's values."""
-    target: Any = context.node.target
+
+    def target(*args: Any, **kwargs: Any) -> Any:
+        result = context.node.target(*args, **kwargs)  # type: ignore[operator]
+        return result.zero_() if "empty" in operator_name(context.node.target) else result
+
     if not any(isinstance(x, PerBatch | torch.SymInt | torch.SymFloat) for x in pytree.tree_leaves((args, kwargs))):
         return target(*args, **kwargs)
 

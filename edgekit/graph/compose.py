@@ -8,6 +8,7 @@ from edgekit.graph.ir import Graph
 from edgekit.graph.ops import Shape
 
 POINTWISE = {"stride": (1, 1), "pads": (0, 0, 0, 0), "dilation": (1, 1)}
+_WIDEST_BORDERS = 8
 
 
 def reshape(graph: Graph, x: str, shape: Shape) -> str:
@@ -29,10 +30,18 @@ def crop(graph: Graph, x: str, axis: int, start: int, stop: int, step: int = 1) 
 
 
 def take(graph: Graph, x: str, axis: int, indices: np.ndarray) -> str:
-    """`indices` is a vector. Evenly spaced ones are a slice."""
+    """`indices` is a vector. Where they amount to a slice, or to a mirrored or repeated border, they become slices:
+    those copy whole rows, and XNNPACK has no gather."""
     first, last, steps = int(indices[0]), int(indices[-1]), np.unique(np.diff(indices))
     if len(indices) == 1 or (len(steps) == 1 and steps[0] > 0):
         return crop(graph, x, axis, first, last + 1, int(steps[0]) if len(steps) else 1)
+    length = graph[x].shape[axis]
+    for start in range(len(indices) - length + 1 if len(indices) <= length + _WIDEST_BORDERS else 0):
+        if np.array_equal(indices[start : start + length], np.arange(length)):
+            borders = [
+                crop(graph, x, axis, int(i), int(i) + 1) for i in np.delete(indices, range(start, start + length))
+            ]
+            return graph.add("concat", *borders[:start], x, *borders[start:], axis=axis)
     return graph.add("gather", x, graph.constant(indices, dtype="int32"), axis=axis)
 
 

@@ -1,6 +1,7 @@
 """What `validate` compares files with: the PyTorch model, or another exported file."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -33,12 +34,13 @@ def describe_file(name: str, path: PathLike, manifest: Manifest) -> FileReport:
     )
 
 
-def open_reference(model: Any, weights: PathLike | None) -> OpenReference:
+def open_reference(model: Any, weights: PathLike | None, input_names: Sequence[str] = ()) -> OpenReference:
+    """`input_names` are those of the files, which tell a model with optional arguments which of them it gets."""
     if isinstance(model, str | os.PathLike) and Path(model).suffix.lower() in (".onnx", ".tflite", ".so"):
         if weights is not None:
             raise InputError(f"{model} holds its own weights: leave out --weights")
         return _open_file(model)
-    return _open_module(model, weights)
+    return _open_module(model, weights, input_names)
 
 
 def _open_file(path: PathLike) -> OpenReference:
@@ -53,8 +55,9 @@ def _open_file(path: PathLike) -> OpenReference:
     )
 
 
-def _open_module(model: Any, weights: PathLike | None) -> OpenReference:
+def _open_module(model: Any, weights: PathLike | None, input_names: Sequence[str]) -> OpenReference:
     from edgekit.jobs.subject import open_subject  # only now is torch needed
 
     subject = open_subject(model, weights)
+    subject.use_keywords(input_names)
     return OpenReference(subject.predict, subject.describe(), subject.preprocessing, subject.labels, subject.notes)

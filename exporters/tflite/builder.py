@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 import flatbuffers
@@ -27,6 +28,11 @@ class Value:
     shape: Shape
     dtype: str
     quant: Quant | None = None
+
+
+def _runs(numbers: Sequence[int]) -> list[list[int]]:
+    """Split where a number is not its predecessor plus one."""
+    return [run.tolist() for run in np.split(np.array(numbers), np.flatnonzero(np.diff(numbers) != 1) + 1)]
 
 
 class _AlignedBuffer(schema.BufferT):
@@ -108,6 +114,11 @@ class Builder:
         shape, moved = [x.shape[axis] for axis in perm], [axis for axis in perm if x.shape[axis] > 1]
         if moved == sorted(moved):
             return self.reshape(x, shape)
+        runs = _runs([sorted(moved).index(axis) for axis in moved])
+        if len(perm) > max(len(runs), 4):  # kernels take few axes, so those that stay side by side become one
+            lengths, held = [length for length in x.shape if length > 1], sorted(runs)
+            merged = self.reshape(x, [prod(lengths[axis] for axis in run) for run in held])
+            return self.reshape(self.transpose(merged, [held.index(run) for run in runs]), shape)
         version = {5: 4, 6: 6}.get(len(perm), 1)
         return self.operator("TRANSPOSE", [x, self.integers(perm)], self.like(x, shape), version=version)
 

@@ -198,14 +198,16 @@ def _resize(s: Site, size: Shape, mode: str, align_corners: bool) -> Value:
 
 
 def _slice(s: Site, axis: int, start: int, stop: int, step: int) -> Value:
-    x = s.input()
-    begin, end, strides = [0] * len(x.shape), [*x.shape], [1] * len(x.shape)
-    begin[s.axis(axis)], end[s.axis(axis)], strides[s.axis(axis)] = start, stop, step
+    x, axis = s.input(), s.axis(axis)
+    if len(x.shape) > 4:  # the kernels take few axes
+        x, axis = s.b.reshape(x, (prod(x.shape[:axis]), x.shape[axis], prod(x.shape[axis + 1 :]))), 1
+    begin, end, strides, shape = [0] * len(x.shape), [*x.shape], [1] * len(x.shape), [*x.shape]
+    begin[axis], end[axis], strides[axis], shape[axis] = start, stop, step, len(range(start, stop, step))
     if step == 1:
-        version = 5 if len(begin) > 4 else 1
-        return s.b.operator("SLICE", [x, s.b.integers(begin), s.b.integers(s.shape)], s.result(), version=version)
-    inputs = [x, *map(s.b.integers, (begin, end, strides))]
-    return s.b.operator("STRIDED_SLICE", inputs, s.result(), schema.StridedSliceOptionsT(), 4 if len(begin) > 4 else 1)
+        name, operands, options = "SLICE", [begin, shape], None
+    else:
+        name, operands, options = "STRIDED_SLICE", [begin, end, strides], schema.StridedSliceOptionsT()
+    return s.b.reshape(s.b.operator(name, [x, *map(s.b.integers, operands)], s.result(tuple(shape)), options), s.shape)
 
 
 def _gather(s: Site, axis: int) -> Value:

@@ -53,7 +53,6 @@ def measure(architecture: Architecture, formats: list[str], int8: bool, folder: 
         build = Build(subject.name, graph, Recipe(precision=precision, cpu=[native_cpu()]), None, None)
         build.statistics = gather(graph, calibrating) if precision == "int8" else None
         for format in formats:
-            # A process keeps a library that it has loaded, so each file needs a path of its own.
             path = build.file(format, Path(tempfile.mkdtemp(dir=folder))).path
             actual = edgekit.load(path).run(inputs)
             if precision == "float32":

@@ -3,6 +3,8 @@
 import dataclasses
 import inspect
 import re
+import runpy
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -148,7 +150,19 @@ def test_what_cannot_be_traced_is_explained_quietly(function, message, capfd):
     assert capfd.readouterr() == ("", "")
 
 
+def test_a_model_that_keeps_state_is_refused():
+    module = Lambda(lambda m, x: x + m.total.add_(x.sum(0)))
+    module.register_buffer("total", torch.zeros(6))
+    with pytest.raises(InputError, match="keeps state in `total`"):
+        capture(module, [noise(1, 6)])
+
+
 def test_too_many_operators_are_refused(monkeypatch):
     monkeypatch.setattr(limits, "MAX_OPERATORS", 10)
     with pytest.raises(InputError, match="may have 10 at most"):
         capture(nn.Sequential(*[nn.Tanh()] * 20), [noise(1, 6)])
+
+
+def test_the_operator_tables_in_the_docs_are_current():
+    script = runpy.run_path(str(Path(__file__).parents[2] / "scripts/own_models/operator_table.py"))
+    assert script["main"](["--check"]) == 0, "run scripts/own_models/operator_table.py"

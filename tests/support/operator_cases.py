@@ -51,7 +51,7 @@ def parameter(*shape):
 
 
 def write_into_parts(x):
-    y = x.clone()
+    y = torch.empty_like(x).copy_(x)
     y[:, :2] = y[:, :2].sigmoid() * 2
     y[..., 1::2] += 1
     y[:, 3] = 0.5
@@ -174,7 +174,7 @@ CASES = {
         lambda m, x: F.channel_shuffle(x, 2),
         lambda m, x: F.pad(x, (1, 2, -1, 1), value=0.5),
         lambda m, x: F.pad(F.pad(x, (2, 1, 0, 3), "replicate"), (1, 1, 1, 1), "circular"),
-        lambda m, x: x.view(-1, 2, 2, 3, 2, 2, 5).permute(0, 3, 5, 1, 2, 4, 6).flatten(3),
+        lambda m, x: x.view(-1, 2, 2, 3, 2, 2, 5).permute(0, 3, 5, 1, 2, 4, 6)[..., 1:, ::2].flatten(3),
     ),
     "indexing": case(
         MAP,
@@ -200,6 +200,7 @@ CASES = {
         lambda m, x: x @ x.mT,
         lambda m, x: m.table.T @ x,
         lambda m, x: x @ m.table[0],
+        lambda m, x: F.linear(x, m.table[0]),
         lambda m, x: torch.einsum("btc,sc->bst", x, m.table),
         lambda m, x: torch.addmm(m.table[:, 0], x[:, 0], m.table.T, alpha=2),
         layers=lambda: {"table": parameter(5, 8)},
@@ -216,6 +217,12 @@ CASES = {
             "attention": nn.MultiheadAttention(8, 2, batch_first=True),
             "encoder": nn.TransformerEncoderLayer(8, 2, 16, batch_first=True),
         },
+    ),
+    "recurrent": case(
+        (3, 4),
+        lambda m, x: m.gru(x)[0],
+        lambda m, x: m.lstm(x)[0],
+        layers=lambda: {"gru": nn.GRU(4, 5, batch_first=True), "lstm": nn.LSTM(4, 5, batch_first=True)},
     ),
     "masks and tables": case(
         TOKENS,
