@@ -37,8 +37,8 @@ def train_quantized(
     schedule_options: dict[str, Any],
 ) -> Report:
     """Export `model`, training each format's quantized graph before it is written."""
-    chosen = recipe if isinstance(recipe, Recipe) else Recipe() if recipe is None else Recipe.load(recipe)
-    if chosen.precision != "int8":
+    chosen = recipe if recipe is None or isinstance(recipe, Recipe) else Recipe.load(recipe)
+    if chosen and chosen.precision != "int8":
         raise InputError("quantization-aware training needs a recipe whose precision is int8")
     if not 0 < holdout < 0.5:
         raise InputError(f"quantization-aware training needs a holdout above 0 and below 0.5, not {holdout}")
@@ -56,7 +56,9 @@ def train_quantized(
         classifier = has_classes and not others and first.ndim == 2 and not are_probabilities(first)
 
         def refine(graph: Graph) -> Graph:
-            quantized = QuantizedModel(graph, biases_only=chosen.storage is not None)  # codebooks must stay as they are
+            quantized = QuantizedModel(
+                graph, biases_only=bool(chosen and chosen.storage)
+            )  # codebooks must stay as they are
             objective = Imitation(quantized, subject.module, classifier)
             history = fit(
                 objective, seen, schedule, lambda _: -objective.mean_loss(held), run.next_snapshot(), keep_zeros=False

@@ -49,7 +49,7 @@ if __name__ == "__main__":
     arguments = parser(__doc__, "distillation")
     add_fashion(arguments)
     add_repeats(arguments)
-    arguments.add_argument("--steps", type=int, default=500, help="for each student; teachers get twice as many")
+    arguments.add_argument("--steps", type=int, default=400, help="for each student; teachers get twice as many")
     arguments.add_argument("--samples", type=int, nargs="+", default=[1000], help="the students' images")
     options = arguments.parse_args()
     teachers = run_all(partial(teach, options), [(name,) for name in TEACHERS], options.jobs)

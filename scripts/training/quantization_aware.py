@@ -7,7 +7,7 @@ import edgekit
 if __name__ == "__main__":
     arguments = parser(__doc__, "quantization_aware")
     arguments.add_argument("--to", default="onnx,tflite", help="the formats")
-    arguments.add_argument("--epochs", type=float, default=10, help="for each format")
+    arguments.add_argument("--epochs", type=float, default=3, help="for each format")
     options = arguments.parse_args()
     common = {"to": options.to, "strict": True, "val": PHOTOS / "val"}
     model, photos = "mobilenet_v3_small", PHOTOS / "calib"
