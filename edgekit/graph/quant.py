@@ -1,9 +1,9 @@
 """The arithmetic of quantization.
 
-    code = clamp(round(real / step) + zero_point, low, high)
+    code = clamp(round(real / step + zero_point), low, high)
     real = step × (code − zero_point)
 
-The division is in float32 and ties round to even. Zero is always a code, so padding and pruned weights are exact.
+The arithmetic is in float32 and ties round to the even code. Zero is always a code, so padding and pruned weights are exact.
 Activations have the codes 0..255; a format with signed activations subtracts 128 as it writes.
 """
 
@@ -51,7 +51,7 @@ class Quant:
 
     def quantize(self, real: ArrayLike) -> np.ndarray:
         with np.errstate(over="ignore"):
-            codes = np.rint(np.asarray(real, np.float32) / self.step) + self.zero_point.astype(np.float32)
+            codes = np.rint(np.asarray(real, np.float32) / self.step + self.zero_point.astype(np.float32))
         return np.clip(codes, self.low, self.high).astype(np.int8 if self.low < 0 else np.uint8)
 
     def dequantize(self, codes: ArrayLike) -> np.ndarray:

@@ -12,8 +12,11 @@ Observer = Callable[[str, torch.Tensor], None]
 
 def fake_quantize(x: torch.Tensor, quant: Quant) -> torch.Tensor:
     step, zero_point = torch.from_numpy(np.array(quant.step)), torch.tensor(quant.zero_point, dtype=torch.float32)
-    steps = (x / step).clamp(quant.low - zero_point, quant.high - zero_point)
-    return (steps + (steps.round() - steps).detach() if x.requires_grad else steps.round_()) * step
+    codes = torch.addcdiv(zero_point, x, step)
+    if not codes.requires_grad:
+        return codes.clamp_(quant.low, quant.high).round_().sub_(zero_point).mul_(step)
+    codes = codes.clamp(quant.low, quant.high)
+    return (codes + (codes.round() - codes).detach() - zero_point) * step
 
 
 class Executor(torch.nn.Module):

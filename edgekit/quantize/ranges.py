@@ -158,6 +158,7 @@ def _flatten(
     def channels_of(name: str) -> list[np.ndarray]:
         seen, ones = statistics.channels[name], np.ones(graph[name].channels, np.float32)
         reach = seen.peaks.max((0, 2))
+        is_map = graph[name].size > graph[name].channels
         rounded = name not in copies  # a copy of codes adds no error
         return [
             np.searchsorted(numbers, sharing.factor_ids[name]),
@@ -166,7 +167,7 @@ def _flatten(
             seen.peaks,
             seen.pulls * rounded,
             np.abs(np.float32(sharing.bounds[name]))[:, None] * ones,
-            ones * (1.0 if graph[name].size == graph[name].channels else 1.5),
+            ones * (1.5 if is_map else 1.0),
         ]
 
     return [

@@ -13,6 +13,7 @@ from edgekit.exporters.native.kernels.conv import Conv
 from edgekit.exporters.native.kernels.depthwise import Depthwise
 from edgekit.exporters.native.kernels.epilogue import Ending
 from edgekit.exporters.native.kernels.products import Filter
+from edgekit.exporters.native.kernels.sparse import SparseConv, is_sparse
 from edgekit.exporters.native.kernels.strided import MatMul, Reduce
 from edgekit.exporters.native.memory import Planes, Strided, in_lanes
 from edgekit.exporters.native.moves import MOVES, padded, zero_points
@@ -105,9 +106,13 @@ class _Selector:
             )
             return
         ending = self._ending(fusion, head, axis, self._free_lanes(fusion, axis))
-        held.kernels.append(
-            Conv(node.output, self.cpu, self._padded_source(node, filter, axis), filter, initial, ending)
-        )
+        if x.quant and is_sparse(filter) and not any(filter.pads):
+            kernel: Kernel = SparseConv(
+                node.output, self.cpu, held.planes(x.name, axis, dense=True), filter, initial, ending
+            )
+        else:
+            kernel = Conv(node.output, self.cpu, self._padded_source(node, filter, axis), filter, initial, ending)
+        held.kernels.append(kernel)
 
     def _padded_source(self, node: Node, filter: Filter, axis: int) -> Planes:
         held, x = self.held, node.inputs[0]

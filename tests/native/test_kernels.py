@@ -1,0 +1,94 @@
+"""Every kernel on every CPU, bit for bit."""
+
+import numpy as np
+import pytest
+from torch import nn
+
+import edgekit
+from edgekit.exporters.native import selection
+from edgekit.exporters.native.cpus import CPUS
+from edgekit.exporters.native.kernels.base import Kernel
+from edgekit.exporters.native.prepare import prepared
+from edgekit.exporters.native.schedule import schedule
+from edgekit.quantize.executor import Executor
+from edgekit.quantize.pipeline import Quantizer
+from support.graphs import Lambda, noise, prepare, snr_db
+from support.integer_graphs import every_kernel
+from support.native import compile_graph, runs_here, spell_out_avx512, target_for
+
+
+def assert_exact(outputs, expected):
+    wrong = [
+        label
+        for actual, (label, wanted) in zip(outputs, expected.items(), strict=True)
+        if not np.array_equal(actual, wanted)
+    ]
+    assert not wrong
+
+
+def test_the_reference_is_what_the_graph_means():
+    graph, inputs, expected = every_kernel(0)
+    assert_exact(Executor(graph).predict(inputs), expected)
+    assert all(len(np.unique(values)) > 20 for values in expected.values())
+
+
+def test_the_graph_reaches_every_kernel_of_planes_and_runs_in_strips(tmp_path):
+    graph = every_kernel(0)[0]
+    manifest = edgekit.load(compile_graph(graph, tmp_path)).manifest
+    kernels = selection.select_kernels(prepared(graph), manifest, CPUS["avx2"])
+
+    def leaves(base):
+        return {leaf for child in base.__subclasses__() for leaf in leaves(child)} or {base}
+
+    missing = {kind.__name__ for kind in leaves(Kernel) - {type(kernel) for kernel in kernels}}
+    assert missing == {"Reduce", "MatMul", "Gather"}  # the float ones, which the next test has
+    assert any(len(step.kernels) > 1 for step in schedule(kernels).steps)
+
+
+@pytest.mark.parametrize(
+    ("cpu", "seed"), [(cpu, n + 10 * i) for i, cpu in enumerate(CPUS) for n in range(3 if cpu == "avx2" else 1)]
+)
+def test_integer_kernels_equal_the_reference(cpu, seed, tmp_path):
+    graph, inputs, expected = every_kernel(seed)
+    with target_for(cpu) as target:
+        path = compile_graph(graph, tmp_path, cpu=[cpu])
+        for threads in (1, 3):
+            with target.open(path, threads) as run:
+                assert_exact(run.run(inputs), expected)
+
+
+@pytest.mark.skipif(not runs_here("avx2"), reason="the stand-in runs on AVX2")
+def test_avx512_tiles_equal_the_reference_with_its_instructions_spelled_out(monkeypatch, tmp_path):
+    spell_out_avx512(monkeypatch)
+    graph, inputs, expected = every_kernel(5)
+    assert_exact(edgekit.load(compile_graph(graph, tmp_path, cpu=["avx2"])).run(inputs), expected)
+
+
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory):
+    """A calibrated model with float and integer layers, smooth activations and attention."""
+
+    def forward(m, x):
+        y = nn.functional.hardswish(m.stem(x))
+        y = nn.functional.silu(m.exact(y)) * m.gate(y.mean((2, 3), keepdim=True)).sigmoid()
+        tokens = m.norm(nn.functional.interpolate(y, (5, 7), mode="bilinear").flatten(2).transpose(1, 2))
+        attended = (tokens @ tokens.transpose(1, 2) / 9).softmax(-1) @ tokens
+        return nn.functional.gelu(m.head(attended))[:, [3, 1, 1]].tanh()
+
+    layers = {"stem": nn.Conv2d(3, 19, 3), "exact": nn.Conv2d(19, 19, 3, groups=19), "gate": nn.Conv2d(19, 19, 1)}
+    x = noise(16, 3, 13, 15)
+    overrides = [{"pattern": "*", "precision": "int8"}, {"pattern": "exact", "precision": "float32"}]
+    build = prepare(Lambda(forward, **layers, norm=nn.LayerNorm(19), head=nn.Linear(19, 21)), x, layers=overrides)
+    quantizer = Quantizer(build.graph, build.statistics, "native", build.recipe)
+    graph = quantizer.lower(quantizer.simulate(quantizer.plans()[0]))
+    here = edgekit.load(compile_graph(graph, tmp_path_factory.mktemp("here")))(x[:2])
+    assert snr_db(here, Executor(graph).predict([x[:2]])[0]) > 50
+    return graph, x[:2], here
+
+
+@pytest.mark.parametrize("cpu", CPUS)
+def test_float_arithmetic_gives_the_same_bits_on_every_cpu(cpu, mixed, tmp_path):
+    graph, x, here = mixed
+    path = compile_graph(graph, tmp_path, cpu=[cpu])
+    with target_for(cpu) as target, target.open(path) as run:
+        np.testing.assert_array_equal(run(x), here)
