@@ -35,7 +35,7 @@ def few_bits(work: Path, options: argparse.Namespace) -> None:
 
 def fashion(work: Path, options: argparse.Namespace) -> None:
     work, data = work / "fashion", options.fashion
-    schedule = {"batch_size": 128, "augment": "flip", "val": data}
+    schedule = {"batch_size": 128, "augment": "flip"}
     if not (work / "dense" / "model.safetensors").exists():
         edgekit.train(
             "mobilenet_v1", data, work / "dense", scratch=True, channels=1, size=32, epochs=5, holdout=0.05, **schedule
@@ -44,8 +44,12 @@ def fashion(work: Path, options: argparse.Namespace) -> None:
         edgekit.prune(
             work / "dense", work / "sparse", data=data, sparsity=0.9, scope="global", steps=300, lr=0.002, **schedule
         )
-    export(work / "dense", work / "float", precision="float32", val=data)
-    export(work / "sparse", work / "int8", calib=data, val=data)
+    if not (work / "tuned" / "model.safetensors").exists():
+        edgekit.train(work / "sparse", data, work / "tuned", steps=400, lr=0.002, holdout=0, seed=1, **schedule)
+    export(work / "tuned", work / "int8", calib=data)
+    export(work / "dense", work / "float", precision="float32")
+    files = [work / "float" / "model.onnx", work / "int8" / "model.onnx", work / "int8" / "model.tflite"]
+    print("top-1 on the test half:", {file.name: file.accuracy.top1 for file in edgekit.validate(files, data).files})
 
 
 def channels(work: Path, options: argparse.Namespace) -> None:
@@ -123,7 +127,7 @@ def main() -> None:
     parser.add_argument("work", type=Path)
     parser.add_argument("--photos", type=Path, required=True)
     parser.add_argument("--fashion", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
-    parser.add_argument("--vit-photos", type=int, default=50)
+    parser.add_argument("--vit-photos", type=int, default=30)
     parser.add_argument("--only", nargs="+", choices=EXPERIMENTS, default=EXPERIMENTS)
     options = parser.parse_args()
     for name in options.only:
