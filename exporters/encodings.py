@@ -101,7 +101,7 @@ def _table(values: np.ndarray, run: int) -> Table | None:
 
 def _masked(values: np.ndarray, run: int, nested: bool) -> Masked | None:
     rows = values.reshape(-1, run)
-    kept = rows.any(axis=1)
+    kept = np.asarray(rows.any(axis=1))
     if values.nbytes < 2 * _STEP_BYTES or kept.mean() > 0.9:
         return None
     rest = rows[kept].ravel()

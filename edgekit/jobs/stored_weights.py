@@ -78,7 +78,7 @@ def _read_onnx(path: Path) -> list[StoredWeight]:
         if not sources(name, nodes, tensors):
             continue
         part = onnx.helper.make_graph([*nodes.values()], "", [], [onnx.ValueInfoProto(name=name)], [*tensors.values()])
-        (values,) = ReferenceEvaluator(part, opsets={"": 13}).run(None, {})
+        values = np.asarray(*ReferenceEvaluator(part, opsets={"": 13}).run(None, {}))
         steps = [node.op_type for node in nodes.values()]
         last = next((node for node in reversed(nodes.values()) if node.op_type == "Gather"), None)
         masked = bool(last and last.input[0] in made)

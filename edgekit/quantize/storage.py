@@ -146,7 +146,7 @@ def _round_float_layer(graph: Graph, node: Node, statistics: Statistics | None, 
     exact = weight.reshape(node.attrs.get("groups", 1), -1, weight[0].size)
     patches = statistics.patches.get(node.output) if statistics else None
     covariance = trusted_covariance(patches) if patches else None
-    codes, scale = round_for_int8(exact, covariance, form, limit=127, least_scale=np.float32([1e-30]))
+    codes, scale = round_for_int8(exact, covariance, form, limit=127, least_scale=np.full(1, 1e-30, np.float32))
     quant = Quant.symmetric(scale.reshape(-1, *[1] * (weight.ndim - 1)), 127)
     rounded = quant.dequantize(codes.reshape(weight.shape))
     graph.update(node.inputs[1], data=rounded, quant=quant)
@@ -168,8 +168,7 @@ def _convolve_sparse_linear(graph: Graph, node: Node) -> str | None:
         return None
     column = graph.add("reshape", x.name, shape=(int(np.prod(x.shape[:-1])), x.shape[-1], 1, 1), quant=x.quant)
     quant = Quant.symmetric(weight.grid.scale[..., None, None], weight.grid.high)
+    attrs: dict[str, Any] = {"groups": 1, **compose.POINTWISE}
     kernel = graph.constant(weight.values[..., None, None], quant)
-    y = graph.add(
-        "conv", column, kernel, node.inputs[2], clip=node.clip, quant=result.quant, groups=1, **compose.POINTWISE
-    )
+    y = graph.add("conv", column, kernel, node.inputs[2], clip=node.clip, quant=result.quant, **attrs)
     return graph.add("reshape", y, shape=result.shape, quant=result.quant)

@@ -55,7 +55,7 @@ class _Sparse:
     @classmethod
     def of(cls, values: np.ndarray, order: tuple[int, ...], run: int) -> "_Sparse":
         runs = values.transpose(order).reshape(-1, values.shape[order[-1]] // run, run)
-        kept = runs.any(axis=2)
+        kept = np.asarray(runs.any(axis=2))
         segments = np.concatenate([[0], kept.sum(axis=1).cumsum()])
         return cls(order, run, _narrowest(segments), _narrowest(kept.nonzero()[1]), runs[kept])
 

@@ -193,7 +193,7 @@ def test_mixed_bits_go_where_they_matter(tmp_path):
     build.statistics = gather(build.graph, open_data(noise(64, 256, 3, 3, seed=1)))
     mixed, even = (written(build, tmp_path, "onnx", form) for form in ("mixed-4", "codebook-4"))
     assert [round(8 * each.size_bytes / each.weights) for each in edgekit.inspect(mixed).layers] == [5, 3]
-    assert mixed.stat().st_size < 1.07 * even.stat().st_size
+    assert mixed.stat().st_size < even.stat().st_size + 6000  # odd widths need three more byte tables
     with_mixed, with_even = (snr_db(edgekit.load(path)(X), predict(module, X)[0]) for path in (mixed, even))
     assert with_mixed > with_even + 2
 
