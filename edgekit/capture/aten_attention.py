@@ -64,7 +64,7 @@ def attention(
     scaled = Term(c, query) * (c.shape(query)[-1] ** -0.5 if scale is None else scale)
     scores = Term(c, _product(c, scaled.value, compose.swap_axes(c.graph, key, -1, -2)))
     if is_causal:
-        scores += (np.tri(*c.shape(scores.value)[-2:]) - 1) * MASKED
+        scores += (np.tri(c.shape(query)[-2], c.shape(key)[-2]) - 1) * MASKED
     any_key: Any = 1
     if attn_mask is not None and c.dtype_of_argument(3) is torch.bool:
         mask = (Term(c, attn_mask) + 0).value

@@ -107,7 +107,7 @@ def resize(c: Context, x: str, _: Any, *options: Any) -> str:
     axes = len(c.result_shape) - 2
     op = operator_name(c.node.target).replace("_linear1d", "_bilinear2d").replace("1d", "2d")
     corners, scales = ((), options) if "nearest" in op else (options[:1], options[1:])
-    scales = scales[0] if scales and isinstance(scales[0], list) else (*scales, None, None)[:axes]
+    scales = tuple(scales[0]) if scales and isinstance(scales[0], list) else (*scales, None, None)[:axes]
     x, size = as_map(c, x, axes), pair(c.result_shape[2:], axes, 1)
     extents = list(zip(c.shape(x)[2:], size, strict=True))
     shares = [_shares(op, *extent, corners, scale) for extent, scale in zip(extents, (None, *scales)[-2:], strict=True)]

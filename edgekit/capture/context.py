@@ -12,7 +12,7 @@ from edgekit.capture.batch import BatchIsFixed, PerBatch, shape_of
 from edgekit.graph import NO_CLIP, OPS, Graph, Shape, compose
 from edgekit.graph.exact import MASKED
 
-Value = str | torch.Tensor | PerBatch | float
+Value = str | torch.Tensor | np.ndarray | PerBatch | float
 """The name of a graph tensor, or a constant. In the graph, integers and truth values are floats too."""
 
 

@@ -68,7 +68,8 @@ def _conv_transpose(n: Call) -> Any:
     cuts = _pads(n, [have - want for have, want in zip(full.shape[2:], wanted, strict=True)], automatic=bool(size))
     if min(map(min, cuts)) < 0:
         raise NotImplementedError("with an output larger than its kernel reaches")
-    return _padded(full, *([-cut for cut in side] for side in cuts))
+    before, after = ([-cut for cut in side] for side in cuts)
+    return _padded(full, before, after)
 
 
 @reads("MaxPool", "AveragePool")
@@ -112,14 +113,16 @@ def _batch_norm(n: Call) -> Any:
     return F.batch_norm(x, mean, variance, gain, shift, bool(n.attribute("training_mode")), eps=_epsilon(n))
 
 
-reads("InstanceNormalization")(lambda n: F.instance_norm(n.tensor(), None, None, *n.tensors[1:], eps=_epsilon(n)))
+@reads("InstanceNormalization")
+def _instance_norm(n: Call) -> Any:
+    return F.instance_norm(n.tensor(), weight=n.tensor(1), bias=n.tensor(2), eps=_epsilon(n))
 
 
 @reads("GroupNormalization")
 def _group_norm(n: Call) -> Any:
     x, *affine = n.tensors
-    per_channel = (values.repeat_interleave(x.shape[1] // len(values)) for values in affine)  # per group in opset 18
-    return F.group_norm(x, n.attribute("num_groups"), *per_channel, eps=_epsilon(n))
+    gain, shift = (values.repeat_interleave(x.shape[1] // len(values)) for values in affine)  # per group in opset 18
+    return F.group_norm(x, n.attribute("num_groups"), gain, shift, eps=_epsilon(n))
 
 
 @reads("LayerNormalization", "RMSNormalization")

@@ -160,7 +160,7 @@ def _bind(argument: Json, result: Any, known: Json) -> None:
     if kind == "as_tensors":
         known.update({item["name"]: part for item, part in zip(value, result, strict=True)})
     elif isinstance(value, dict):
-        known[value.get("name") or value.get("as_name")] = result
+        known[value.get("name") or value.get("as_name", "")] = result
 
 
 def _run_block(graph: Json, known: Json) -> list[Any]:

@@ -93,7 +93,8 @@ def _stand_in(graph: Graph, example: Any) -> Any:
 
 def _call(context: Context, values: dict[fx.Node, Any]) -> Any:
     node, name = context.node, operator_name(context.node.target)
-    args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.get)
+    args: Any = fx.node.map_arg(node.args, values.get)
+    kwargs = fx.node.map_arg(node.kwargs, values.get)
     operands = pytree.tree_leaves([values.get(x) for x in node.all_input_nodes])
     unknown = any(x is _UNKNOWN for x in operands)
     if name.startswith(("_assert", "sym_constrain")):

@@ -25,7 +25,7 @@ def _reshape(b: Builder, shapes: Shapes, x: str, shape: Shape) -> str:
 
 def _conv(b: Builder, shapes: Shapes, *inputs: str, stride: Shape, pads: Shape, dilation: Shape, **attrs: Any) -> str:
     given = {"strides": (stride, (1, 1)), "pads": (pads, (0,) * 4), "dilations": (dilation, (1, 1))}
-    unusual = {name: value for name, (value, default) in given.items() if value != default}
+    unusual: dict[str, Any] = {name: value for name, (value, default) in given.items() if value != default}
     return b.node("Conv", *inputs, group=attrs["groups"], kernel_shape=shapes[1][2:], **unusual)
 
 

@@ -131,7 +131,7 @@ def _parameters(s: Site, arrange: Arrange, scale_axis: int = 0) -> list[Value]:
 
 
 def _conv(s: Site, stride: Shape, pads: Shape, dilation: Shape, groups: int, **_: Any) -> Value:
-    outputs, _, *kernel = s.graph[s.node.inputs[1]].shape
+    outputs, _inputs, *kernel = s.graph[s.node.inputs[1]].shape
     x, padding = _windowed(s, tuple(dilation[i] * (kernel[i] - 1) + 1 for i in range(2)), stride, pads)
     options: dict[str, Any] = {"padding": padding, "fusedActivationFunction": s.fuse_clip()}
     options |= {

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+import torch
 from architectures import ARCHITECTURES, Architecture
 
 import edgekit
@@ -41,6 +42,9 @@ def measure(architecture: Architecture, formats: list[str], int8: bool, folder: 
     """The cells of one row, each with whether it passes."""
     with seeded(0):
         subject = open_subject(architecture.build())
+        for layer in subject.module.modules():
+            if isinstance(layer, torch.nn.Linear) and not layer.weight.any():  # some heads start at zero
+                layer.reset_parameters()
     data = open_calibration(subject, architecture.inputs(np.random.default_rng(0), CALIBRATING + CHECKING))
     calibrating, inputs = data[:CALIBRATING], data.take(slice(CALIBRATING, None)).inputs
     if batch_norms(subject.module):
