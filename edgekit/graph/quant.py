@@ -3,8 +3,8 @@
     code = clamp(round(real / step + zero_point), low, high)
     real = step × (code − zero_point)
 
-The arithmetic is in float32 and ties round to the even code. Zero is always a code, so padding and pruned weights are exact.
-Activations have the codes 0..255; a format with signed activations subtracts 128 as it writes.
+The arithmetic is in float32 and ties round to the even code. Zero is always a code, so padding and pruned weights
+are exact. Activations have the codes 0..255; a format with signed activations subtracts 128 as it writes.
 """
 
 from dataclasses import dataclass, field

@@ -20,33 +20,29 @@ def fake_quantize(x: torch.Tensor, quant: Quant) -> torch.Tensor:
 
 
 class Executor(torch.nn.Module):
-    """With `trainable`, the float constants are parameters, and `trained_graph` returns them."""
+    """Gradients reach its inputs, and any tensor that is put in `constants`."""
 
-    def __init__(self, graph: Graph, trainable: bool = False) -> None:
+    def __init__(self, graph: Graph) -> None:
         super().__init__()
         self.graph = graph
         self.constants = {x: _to_torch(t.data) for x, t in graph.tensors.items() if t.data is not None}
-        learned = [x for node in graph.nodes if trainable and node.op in ("conv", "linear") for x in node.inputs[1:]]
-        self.constants |= {x: torch.nn.Parameter(self.constants[x].clone()) for x in learned}
-        self.weights = torch.nn.ParameterList(self.constants[x] for x in dict.fromkeys(learned))
 
     def forward(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
         return self.run(dict(zip(self.graph.inputs, inputs, strict=True)), [*self.graph.outputs.values()])
 
     def run(
-        self, known: Mapping[str, torch.Tensor], wanted: Sequence[str], observe: Observer | None = None
+        self, known: Mapping[str, torch.Tensor], wanted: Sequence[str], observe: Observer = lambda *_: None
     ) -> list[torch.Tensor]:
         """Compute `wanted` from any `known` tensors, be they the inputs or cached from an earlier run."""
         nodes = self.graph.needed(wanted, [*known])
         last_reader = {x: node for node in nodes for x in node.inputs if x not in wanted}
         values = {x: self._rounded(x, _fast_layout(value)) for x, value in known.items()}
-        for name, value in values.items() if observe else ():
-            observe(name, value)  # type: ignore[misc]
+        for name, value in values.items():
+            observe(name, value)
         for node in nodes:
-            operands = [values[x] if x in values else self._constant(x) for x in node.inputs]
-            values[node.output] = self._apply(node, operands)
-            if observe:
-                observe(node.output, values[node.output])
+            operands = [values[x] if x in values else self.constants[x] for x in node.inputs]
+            values[node.output] = self._finish(node, self.compute(node, operands))
+            observe(node.output, values[node.output])
             for name in node.inputs:
                 if last_reader.get(name) is node:
                     values.pop(name, None)
@@ -63,23 +59,11 @@ class Executor(torch.nn.Module):
         fixed = self.graph[self.graph.inputs[0]].shape[0]
         return list(zip(*(torch.tensor(x).split(len(x) if fixed < 0 else fixed) for x in inputs), strict=True))
 
-    def trained_graph(self) -> Graph:
-        graph = self.graph.copy()
-        for name, value in self.constants.items():
-            if value.requires_grad:
-                graph.update(name, data=np.ascontiguousarray(self._constant(name).detach().numpy()))
-        return graph
-
     def compute(self, node: Node, operands: list[torch.Tensor]) -> torch.Tensor:
         """A node's result before it is clipped and rounded."""
         return OPS[node.op].meaning(torch, *operands, **node.attrs)
 
-    def _constant(self, name: str) -> torch.Tensor:
-        value = self.constants[name]
-        return self._rounded(name, value) if value.requires_grad else value
-
-    def _apply(self, node: Node, operands: list[torch.Tensor]) -> torch.Tensor:
-        result = self.compute(node, operands)
+    def _finish(self, node: Node, result: torch.Tensor) -> torch.Tensor:
         if node.clip != NO_CLIP:
             # Unlike clamp, hardtanh has no gradient at the bounds, which is where a clipped tensor's values gather.
             result = torch.nn.functional.hardtanh(result, *node.clip)

@@ -18,7 +18,7 @@ from edgekit.quantize.statistics import Statistics
 from edgekit.quantize.weights import round_weights, shared_layers
 from edgekit.report.schema import LayerError
 
-_NO_KERNEL, _BY_RECIPE, _SENSITIVE = "no int8 kernel", "set by the recipe", "its error outweighs its cost"
+_NO_KERNEL, _BY_RECIPE, _SENSITIVE = "no int8 kernel", "set by the recipe", "int8 would not be worth its error"
 
 
 class Quantizer:

@@ -19,9 +19,8 @@ from edgekit.quantize.ranges import Ranges
 GATED_OPS = ("hardswish", "silu")
 
 _ERROR_WEIGHT = 0.8
-"""The default plan has the least of this × √error + ln(time): the larger the error, the more time a cut in it is worth."""
-_LEAST_SAVING = 0.5
-"""It also keeps this share of the time that int8 everywhere would save, however bad the model is at int8."""
+"""The default has the least of this × √error + ln(time): the larger the error, the more time is spent on it."""
+_MOST_FLOAT_MACS, _LEAST_SAVING = 0.15, 0.5
 _GATE_CYCLES = 0.6
 RESCALE_CYCLES = 0.3
 _NODE_CYCLES = 2000
@@ -60,10 +59,8 @@ class Planner:
         """The default plan, then ever more precise ones."""
         fastest = sum(self.rules.cycles(self.graph, node, True) + _NODE_CYCLES for node in self.graph.nodes)
         plans = [self._cut(price / fastest) for price in _PRICES]
-        slowest = self.cycles(Plan(frozenset(node.output for node in self.graph.nodes), frozenset(), 0))
-        allowed = max(slowest - _LEAST_SAVING * (slowest - self.cycles(plans[0])), self.cycles(plans[0]))
         default = min(
-            (plan for plan in plans if self.cycles(plan) <= allowed),
+            [plans[0], *(plan for plan in plans if self._is_still_int8(plan, plans[0]))],
             key=lambda plan: _ERROR_WEIGHT * sqrt(self.error(plan)) + log(self.cycles(plan)),
         )
         # Many prices give one plan. Its ranges work with the one at which the two terms balance.
@@ -89,18 +86,26 @@ class Planner:
     def cycles(self, plan: Plan) -> float:
         total = sum(self._cycles(node, node.output not in plan.float32, plan.gated) for node in self.graph.nodes)
         for name, voters in self._voters.items():
-            sides = {voter in plan.float32 for voter in voters} | ({True} if name in self._ports else set())
-            total += self._conversion(name) if len(sides) == 2 else 0
+            total += self._conversion(name) if len({voter in plan.float32 for voter in voters}) == 2 else 0
         return total
+
+    def _is_still_int8(self, plan: Plan, fastest: Plan) -> bool:
+        """However badly a model takes to int8, the default stays what was asked for. A budget may go further."""
+        macs = {node.output: self.graph.macs(node) for node in self.graph.nodes}
+        if sum(macs[name] for name in plan.float32) <= _MOST_FLOAT_MACS * sum(macs.values()):
+            return True
+        all_float = self.cycles(Plan(frozenset(macs), frozenset(), 0))
+        return all_float - self.cycles(plan) >= _LEAST_SAVING * (all_float - self.cycles(fastest)) > 0
 
     def _cycles(self, node: Node, int8: bool, gated: frozenset[str]) -> float:
         gate = _GATE_CYCLES * self.graph[node.output].size + _NODE_CYCLES if int8 and node.output in gated else 0
         return self.rules.cycles(self.graph, node, int8) + _NODE_CYCLES + gate
 
     def _conversion(self, name: str) -> float:
-        if self.rules.channel_grids:
+        """Free at the ports, or a small model would be fastest with no int8 at all."""
+        if self.rules.channel_grids or name in self._ports:
             return 0.0
-        rescaled = name in self.gated.grids and self.gated.grids[name].factor is not None and name not in self._ports
+        rescaled = name in self.gated.grids and self.gated.grids[name].factor is not None
         return (self.rules.conversion_cycles + RESCALE_CYCLES * rescaled) * self.graph[name].size + _NODE_CYCLES
 
     def _gains_from_gate(self, node: Node) -> list[str]:
@@ -135,7 +140,7 @@ class Planner:
                 charge("int8", name, self._cycles(node, False, gated) + 1)
         for name, error in tensor_errors.items():
             charge((name, "rounded"), "float32", error / price + self._conversion(name))
-            charge("int8", (name, "kept"), 0 if name in self._ports else self._conversion(name))
+            charge("int8", (name, "kept"), self._conversion(name))
             for voter in self._voters[name]:
                 network.add_edges_from([(voter, (name, "rounded")), ((name, "kept"), voter)])
         _, (_, wide) = nx.minimum_cut(network, "int8", "float32")

@@ -17,8 +17,8 @@ from edgekit.quantize.sharing import Sharing, find_sharing
 from edgekit.quantize.statistics import PROBE_LEVELS, Statistics
 
 _STRENGTHS = (0.0, 0.5, 0.75, 1.0)
-_MARGINS = {False: (1.0, 1.25, 1.6), True: (1.0, 1.3)}
-"""Around the observed reach, and around the trimmed one."""
+_REACHES = ((False, 1.0), (False, 1.25), (False, 1.6), (True, 1.0), (True, 1.3))
+"""Whether peaks are trimmed, and the margin around what is left."""
 _TRIMS = np.geomspace(1, 0.18, 8)
 _ZERO_POINTS = np.unique(np.rint(np.linspace(1, 15.9, 48) ** 2))
 _SMALLEST_FACTOR = 2.0**-9
@@ -187,14 +187,16 @@ def _best_designs(
     layers: "Mapping[str, list[_WeightNoise]]",
     factor_cost: float,
 ) -> tuple[list[_Design], list[np.ndarray]]:
-    reaches = {trim: [[grid.reach(folds, trim) for grid in grids] for folds in ([0], [1], [0, 1])] for trim in _MARGINS}
+    reaches = {
+        trim: [[grid.reach(folds, trim) for grid in grids] for folds in ([0], [1], [0, 1])] for trim in (False, True)
+    }
     candidates = []
     for strength in _STRENGTHS if any(grid.factor_ids.any() for grid in grids) else (0.0,):
         fixed_cost = factor_cost if strength else 0.0
         for grid, design in zip(grids, _design(rules, grids, reaches[False][2], strength, 1.0), strict=True):
             for name, part in _parts(graph, grid):
                 fixed_cost += sum(layer.error(design.factor[part]) for layer in layers[name])
-        for trim, margin in ((trim, margin) for trim in _MARGINS for margin in _MARGINS[trim]):
+        for trim, margin in _REACHES:
             errors = [np.zeros(len(grid.gain)) for grid in grids]
             for fold in range(2):
                 designs = _design(rules, grids, reaches[trim][fold], strength, margin)

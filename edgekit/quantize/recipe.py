@@ -42,19 +42,19 @@ class ResolvedPlan(_Strict):
 
 class Recipe(_Strict):
     version: Literal[1] = 1
-    to: list[Format] = Field(["onnx", "tflite"], min_length=1)
+    to: list[Format] = Field(default=["onnx", "tflite"], min_length=1)
     precision: Precision = "int8"
     storage: str | None = None
     strict: bool = False
     input: InputType = "float32"
     output: OutputType = "float32"
-    max_drop: float | None = Field(None, ge=0)
-    samples: int = Field(200, ge=2, le=10_000)
+    max_drop: float | None = Field(default=None, ge=0)
+    samples: int = Field(default=200, ge=2, le=10_000)
     """At most this many samples calibrate."""
-    seed: int = Field(0, ge=0)
+    seed: int = Field(default=0, ge=0)
     cpu: list[str] = []
     os: Literal["linux", "android"] = "linux"
-    prefix: str = Field("model", pattern=r"^[A-Za-z][A-Za-z0-9_]*$")
+    prefix: str = Field(default="model", pattern=r"^[A-Za-z][A-Za-z0-9_]*$")
     layers: list[Override] = []
     """Where several match, the last one counts."""
     plans: dict[Format, ResolvedPlan] = {}

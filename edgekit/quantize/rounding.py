@@ -23,32 +23,32 @@ _COARSER = np.linspace(1, 1.3, 32)
 def compensated(weights: np.ndarray, covariance: np.ndarray | None, snap: Snap) -> np.ndarray:
     """`weights` is [group, output, term] and `covariance` [group, term, term]. Exact zeros stay zero."""
     terms = weights.shape[-1]
-    if covariance is None:
-        return np.stack([snap(weights[..., t], t) * (weights[..., t] != 0) for t in range(terms)], -1)
-    order = np.argsort(-np.einsum("gii->i", covariance), kind="stable")
-    spread = _spread(covariance[:, order][:, :, order])
-    pending = np.ascontiguousarray(weights[..., order].swapaxes(1, 2), np.float32)
-    kept, result = pending != 0, np.empty_like(weights)
+    order = np.arange(terms) if covariance is None else np.argsort(-np.einsum("gii->i", covariance), kind="stable")
+    spread = None if covariance is None else _spread(covariance.take(order, 1).take(order, 2))
+    exact = np.ascontiguousarray(weights.swapaxes(1, 2), np.float32).take(order, 1)
+    kept, result, errors = exact != 0, np.empty_like(exact), np.empty_like(exact)
     for start in range(0, terms, _BLOCK):
-        stop = min(start + _BLOCK, terms)
-        errors = np.empty_like(pending[:, start:stop])
-        for t in range(start, stop):
-            wanted = pending[:, t] - (spread[:, None, start:t, t] @ errors[:, : t - start])[:, 0]
-            result[..., order[t]] = snap(wanted * kept[:, t], order[t]) * kept[:, t]
-            errors[:, t - start] = wanted - result[..., order[t]]
-        pending[:, stop:] -= spread[:, start:stop, stop:].swapaxes(1, 2) @ errors
-    return result
+        block = exact[:, start : start + _BLOCK]
+        if spread is not None:
+            block = block + spread[:, start : start + _BLOCK, :start] @ errors[:, :start]
+        for t, wanted in enumerate(block.swapaxes(0, 1), start):
+            if spread is not None:
+                wanted = wanted + (spread[:, t : t + 1, start:t] @ errors[:, start:t])[:, 0]
+            result[:, t] = snap(wanted * kept[:, t], order[t]) * kept[:, t]
+            errors[:, t] = exact[:, t] - result[:, t]
+    return result.take(np.argsort(order), 1).swapaxes(1, 2)
 
 
 def _spread(covariance: np.ndarray) -> np.ndarray:
-    """Row t: the share of term t's error that each later term takes back."""
-    matrix = torch.tensor(covariance, dtype=torch.float64)
+    """Row t: the share of each earlier term's error that term t takes back.
+
+    These are the columns of U in covariance = U D Uᵀ, which spares the inverse (Chee et al., QuIP, 2023).
+    """
+    matrix = torch.tensor(covariance, dtype=torch.float64).flip(1, 2)
     diagonal = matrix.diagonal(dim1=1, dim2=2)
     diagonal += _DAMPING * diagonal.mean(1, keepdim=True) + 1e-30
-    # The upper Cholesky factor of the inverse, from one factorization of the matrix with its order reversed.
-    upper = torch.linalg.cholesky(matrix.flip(1, 2)).flip(1, 2)
-    inverse = torch.linalg.solve_triangular(upper, torch.eye(len(upper[0]), dtype=upper.dtype), upper=True)
-    return (inverse / inverse.diagonal(dim1=1, dim2=2)[..., None]).float().numpy()
+    lower = torch.linalg.cholesky(matrix)
+    return (lower / lower.diagonal(dim1=1, dim2=2)[:, None]).float().flip(1, 2).mT.contiguous().numpy()
 
 
 def round_to_integers(

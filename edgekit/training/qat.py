@@ -46,14 +46,12 @@ class QuantizedModel(nn.Module):
     that are shared, or fitted to a native kernel's 16-bit lanes, stay as they are. So do all, with `biases_only`.
     """
 
-    executor: Executor
-
     def __init__(self, graph: Graph, biases_only: bool = False) -> None:
         super().__init__()
         if graph[graph.inputs[0]].shape[0] > 0:
             raise InputError("quantization-aware training needs a model that takes any batch size")
         self.graph = graph
-        vars(self)["executor"] = Executor(graph)  # not a submodule: it has no state, and stays on the CPU
+        self.executor = Executor(graph)  # its constants are not buffers, so it stays on the CPU
         layers = [node for node in graph.nodes if node.kind is Kind.WEIGHTED and not node.attrs.get("derived")]
         copies = Counter(_codes(graph, node).tobytes() for node in layers)
         movable = {}

@@ -164,6 +164,13 @@ class Code(ir.IRBuilder):
         bits = value.type.count * getattr(value.type.element, "width", 32)
         return self.bitcast(value, vector(element, bits // element.width))
 
+    def opaque(self, value: Value) -> Value:
+        """The same bits, at no cost. LLVM would otherwise merge two cheap shuffles into one that it finds hard."""
+        floats = self.bitcast(value, vector(F32, value.type.count * value.type.element.width // 32))
+        return self.bitcast(
+            self.outside(f"llvm.arithmetic.fence.v{floats.type.count}f32", floats.type, floats), value.type
+        )
+
     def outside(self, name: str, result: ir.Type, *arguments: Value) -> Value:
         """Call an intrinsic or a library function."""
         if name not in self.module.globals:

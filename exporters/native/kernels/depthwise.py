@@ -150,7 +150,9 @@ class Depthwise(Kernel):
         # First whole words across the vector, then bytes within each 16: the two shuffles that every CPU has.
         lanes = self.cpu.lanes
         words = code.pick(code.recast(pixels, I32), np.arange(lanes).reshape(4, -1).T.ravel())
-        turned = code.pick(code.recast(words, I8), np.arange(4 * lanes).reshape(-1, 4, 4).swapaxes(1, 2).ravel())
+        turned = code.pick(
+            code.recast(code.opaque(words), I8), np.arange(4 * lanes).reshape(-1, 4, 4).swapaxes(1, 2).ravel()
+        )
         if real.all():
             return turned
         keep = ir.Constant(vector(I8, 4 * lanes), [-int(flag) for flag in real] * lanes)

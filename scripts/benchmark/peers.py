@@ -1,0 +1,86 @@
+"""Makes the peers' files of one model. It runs in the peers' own environment, and prints each tool's seconds.
+
+python peers.py FOLDER      with model.pt2 and calib.npy in FOLDER
+"""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+os.environ |= {"CI": "true", "ORT_DISABLE_TELEMETRY": "1"}  # the first switches off OpenVINO's and NNCF's telemetry
+
+import numpy as np
+
+
+def load_module(folder):
+    import torch
+
+    return torch.export.load(folder / "model.pt2").module()
+
+
+def onnx_runtime(folder, samples):
+    """Per-channel weights and uint8 activations, its fast setting; seven-bit weights, which AVX2 needs."""
+    import torch
+    from onnxruntime import quantization
+
+    torch.onnx.export(
+        load_module(folder),
+        (torch.tensor(samples[:1]),),
+        folder / "peer-float.onnx",
+        external_data=False,
+        input_names=["x"],
+    )
+    quantization.quant_pre_process(folder / "peer-float.onnx", folder / "prepared.onnx", skip_symbolic_shape=True)
+
+    class Reader(quantization.CalibrationDataReader):
+        feeds = ({"x": sample[None]} for sample in samples)
+
+        def get_next(self):
+            return next(self.feeds, None)
+
+    quantization.quantize_static(
+        folder / "prepared.onnx",
+        folder / "peer-int8.onnx",
+        Reader(),
+        per_channel=True,
+        reduce_range=True,
+        activation_type=quantization.QuantType.QUInt8,
+    )
+
+
+def open_vino(folder, samples):
+    import nncf
+    import openvino
+
+    model = openvino.convert_model(folder / "peer-float.onnx")
+    openvino.save_model(model, folder / "peer-float.xml", compress_to_fp16=False)
+    quantized = nncf.quantize(model, nncf.Dataset([sample[None] for sample in samples]), subset_size=len(samples))
+    openvino.save_model(quantized, folder / "peer-int8.xml", compress_to_fp16=False)
+
+
+def lite_rt(folder, samples):
+    import litert_torch
+    import torch
+    from ai_edge_litert.interpreter import Interpreter
+    from ai_edge_quantizer import quantizer, recipe
+
+    samples = np.ascontiguousarray(samples.transpose(0, 2, 3, 1))
+    module = litert_torch.to_channel_last_io(load_module(folder), args=[0])
+    litert_torch.convert(module, (torch.tensor(samples[:1]),)).export(str(folder / "peer-float.tflite"))
+
+    ((signature, ports),) = Interpreter(str(folder / "peer-float.tflite")).get_signature_list().items()
+    tool = quantizer.Quantizer(str(folder / "peer-float.tflite"), recipe.static_wi8_ai8())
+    ranges = tool.calibrate({signature: [{ports["inputs"][0]: sample[None]} for sample in samples]})
+    (folder / "peer-int8.tflite").write_bytes(tool.quantize(ranges).quantized_model)
+
+
+if __name__ == "__main__":
+    folder, seconds = Path(sys.argv[1]), {}
+    for tool in (lite_rt, onnx_runtime, open_vino):
+        if tool.__name__ in (sys.argv[2:] or [tool.__name__]):
+            start = time.perf_counter()
+            tool(folder, np.load(folder / "calib.npy"))
+            seconds[tool.__name__] = round(time.perf_counter() - start, 1)
+    print(json.dumps(seconds))

@@ -1,0 +1,29 @@
+import torch
+from torch import nn
+
+
+class _Gate(nn.Module):
+    def __init__(self, channels):
+        super().__init__()
+        self.mix = nn.Conv2d(channels, channels, 1)
+
+    def forward(self, x):
+        return x * nn.functional.hardsigmoid(self.mix(x.mean((2, 3), keepdim=True)))
+
+
+def spread_gains(activation, channels=16):
+    """A 1×1 conv, a norm whose gains span 100×, a depthwise conv that undoes them, a gate, and a projection."""
+    gains = torch.logspace(-1.7, 0.3, channels) * (1 if activation is nn.ReLU6 else 10)
+    norm, depthwise = nn.BatchNorm2d(channels), nn.Conv2d(channels, channels, 3, padding=1, groups=channels, bias=False)
+    with torch.no_grad():
+        norm.weight.copy_(gains)
+        depthwise.weight /= gains.reshape(-1, 1, 1, 1)
+    layers = [
+        nn.Conv2d(8, channels, 1),
+        norm,
+        activation(),
+        depthwise,
+        _Gate(channels),
+        nn.Conv2d(channels, 8, 1, bias=False),
+    ]
+    return nn.Sequential(*layers).eval()
