@@ -61,7 +61,7 @@ def to_file(port: Port, array: np.ndarray) -> np.ndarray:
         _check_cast(port, array)
     if port.channels_last:
         return _move_channels_last(array, port.dtype)
-    return np.require(array, port.dtype, "CA")  # dense and aligned
+    return np.require(array, port.dtype, ["C_CONTIGUOUS", "ALIGNED"])
 
 
 def _check_cast(port: Port, array: np.ndarray) -> None:
