@@ -19,6 +19,7 @@ from edgekit.jobs.subject import Subject, open_subject
 from edgekit.models import settle
 from edgekit.quantize import statistics, storage
 from edgekit.quantize.recipe import FAST_SAMPLES, Recipe
+from edgekit.quantize.storage import notes as storage_notes
 from edgekit.report.schema import Report
 from edgekit.report.write import write_report
 from edgekit.runtimes.load import read_manifest
@@ -103,7 +104,7 @@ def export(
         if val is None:
             source = "seeded noise" if calib is None else "calibration samples that were held back"
             report.notes.append(f"checked on {len(samples.checking)} {source}; --val checks on your own data")
-        report.notes += _leftovers(Path(out), scratch)
+        report.notes += storage_notes(chosen.storage, chosen.to) + _leftovers(Path(out), scratch)
 
         plans = {format: each.plan for format, each in built.items() if each.plan}
         (scratch / "recipe.toml").write_text(build.recipe.model_copy(update={"plans": plans}).to_toml(), "utf-8")

@@ -26,11 +26,12 @@ def round_weights(
 ) -> Graph:
     """Every layer gets constants of its own. Layers that shared a weight get equal codes, which files store once."""
     graph, shared = graph.copy(), shared_layers(graph)
+    forms = storage.layer_forms(graph, statistics, form)
     for index, node in enumerate(track(graph.nodes[:], "Rounding weights")):
         if node.kind is Kind.WEIGHTED and node.output not in float32:
             graph.module = node.module
             weight, quant, bias = _round_layer(
-                graph, node, statistics.patches[node.output], rules, form, node in shared
+                graph, node, statistics.patches[node.output], rules, forms[node.output], node in shared
             )
             inputs = (node.inputs[0], graph.constant(weight, quant), graph.constant(bias))
             graph.nodes[index] = Node(node.op, inputs, node.output, node.attrs, node.clip)
@@ -57,7 +58,7 @@ def _round_layer(
     codes, scale = storage.round_for_int8(
         exact * by_term[:, None],
         None if shared else trusted_covariance(patches, by_term),
-        form if not node.attrs.get("derived") else None,
+        form,
         limit=rules.limit(graph, node),
         least_scale=least_scale,
         lane_order=np.arange(weight[0].size).reshape(-1, taps).T.ravel() if dense else None,

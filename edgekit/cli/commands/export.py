@@ -18,7 +18,9 @@ def export(
     out: Annotated[Path, typer.Option("--out", "-o", help="The folder for the files and the report.")] = Path("build"),
     to: Annotated[str | None, typer.Option(help="Any of onnx, tflite, native.", show_default="onnx,tflite")] = None,
     precision: Annotated[str | None, typer.Option(help="int8 or float32 arithmetic.", show_default="int8")] = None,
-    storage: Annotated[str | None, typer.Option(help="float16, int8, int4, codebook-N, pq or binary weights.")] = None,
+    storage: Annotated[
+        str | None, typer.Option(help="float16, intN, codebook-N, gmm-N, mixed-N, pq, binary or dense.")
+    ] = None,
     strict: Annotated[
         bool | None, typer.Option("--strict", help="No float arithmetic between input and output.")
     ] = None,
