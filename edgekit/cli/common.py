@@ -55,5 +55,8 @@ def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
                 typer.echo(json.dumps({"ok": False, "error": str(error)}))
             typer.echo(f"error: {error}", err=True)
             raise typer.Exit(2) from error
+        except KeyboardInterrupt:
+            typer.echo("error: interrupted", err=True)
+            raise typer.Exit(130) from None
 
     return run

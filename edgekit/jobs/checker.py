@@ -88,7 +88,7 @@ class Checker:
             formats = self.build.recipe.to if self.build.recipe.precision == "int8" else []
             floats = [self.build.plain_float(format, Path(folder)) for format in formats if format != "native"]
             names = [path.name for path in paths] + [f"float {path.suffix[1:]}" for path in floats]
-            profiles = profile_files(paths + floats, self.device, names=names)
+            profiles = profile_files(paths + floats, self.device, names=names, per_layer=True)
         for file, profile in zip(report.files, profiles, strict=False):
             file.profile = profile
         if report.reference and floats:

@@ -5,7 +5,7 @@ import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import tee
+from itertools import chain, islice
 from os import PathLike
 from typing import Any, cast
 
@@ -42,9 +42,9 @@ def open_for(subject: Subject, source: Any, split: Any, classes: Any = None) -> 
 def open_calibration(subject: Subject, source: Any) -> Data:
     """Also settles what the model leaves open: which of its keywords it gets, and how images are prepared."""
     if isinstance(source, Iterator):  # looking at its first batch must not use that up
-        source, ahead = tee(source)
-        subject.use_keywords(_keys(ahead))
-        del ahead  # or it would hold on to every batch
+        first = [*islice(source, 1)]
+        subject.use_keywords(_keys(first))
+        source = chain(first, source)
     else:
         subject.use_keywords(_keys(source))
     data = open_for(subject, source, "train")

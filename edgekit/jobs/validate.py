@@ -47,7 +47,8 @@ def validate(
         raise InputError("--max-drop and --weights need --reference: the float model that a drop is measured from")
     manifests = dict(zip(distinct_names(paths), map(read_manifest, paths), strict=True))
     first = next(iter(manifests.values()))
-    original = None if reference is None else open_reference(reference, weights)
+    input_names = [port.name for port in first.inputs]
+    original = None if reference is None else open_reference(reference, weights, input_names)
     classifier = looks_like_classifier(first.outputs)
 
     if labels is None:
@@ -60,7 +61,7 @@ def validate(
         data,
         _preprocessing(preprocessing, manifests, original),
         classes=(names or first.outputs[0].shape[1]) if classifier else None,
-        inputs=[port.name for port in first.inputs],
+        inputs=input_names,
         split="test",
     )
     if original is None and not (classifier and samples.labelled):
@@ -71,8 +72,9 @@ def validate(
         device = stack.enter_context(open_target(target))
         runs = {name: stack.enter_context(device.open(path)) for name, path in zip(manifests, paths, strict=True)}
         own, found = compare(runs, samples, original.run if original else None, classifier=classifier, labels=names)
+        cpu = device.cpu()
 
-    report = Report(model=", ".join(dict.fromkeys(each.model for each in manifests.values())), target=target)
+    report = Report(model=", ".join(dict.fromkeys(each.model for each in manifests.values())), target=target, cpu=cpu)
     if original:
         report.reference = original.report.model_copy(update={"accuracy": own})
         report.notes += original.notes

@@ -11,7 +11,7 @@ from math import log, sqrt
 import networkx as nx
 import numpy as np
 
-from edgekit.graph import Graph, Node
+from edgekit.graph import Graph, Kind, Node
 from edgekit.graph.ir import fuses_into_reader
 from edgekit.quantize.formats import FormatRules
 from edgekit.quantize.ranges import Ranges
@@ -21,6 +21,7 @@ GATED_OPS = ("hardswish", "silu")
 _ERROR_WEIGHT = 0.8
 """The default has the least of this × √error + ln(time): the larger the error, the more time is spent on it."""
 _MOST_FLOAT_MACS, _LEAST_SAVING = 0.15, 0.5
+_HARMFUL_ERROR, _LITTLE_SLOWER = 0.05, 1.25
 _GATE_CYCLES = 0.6
 RESCALE_CYCLES = 0.3
 _NODE_CYCLES = 2000
@@ -58,9 +59,12 @@ class Planner:
     def ladder(self) -> list[Plan]:
         """The default plan, then ever more precise ones."""
         fastest = sum(self.rules.cycles(self.graph, node, True) + _NODE_CYCLES for node in self.graph.nodes)
-        plans = [self._cut(price / fastest) for price in _PRICES]
+        plans = [self._cut(price / fastest, self.forced) for price in _PRICES]
+        # A cut takes neighbouring layers along to save conversions, and in a small model that may be all of them.
+        layers = {node.output: True for node in self.graph.nodes if node.kind is Kind.WEIGHTED}
+        narrow = [self._cut(price / fastest, layers | dict(self.forced)) for price in _PRICES[::4]]
         default = min(
-            [plans[0], *(plan for plan in plans if self._is_still_int8(plan, plans[0]))],
+            [*narrow, plans[0], *(plan for plan in plans if self._may_be_default(plan, plans[0]))],
             key=lambda plan: _ERROR_WEIGHT * sqrt(self.error(plan)) + log(self.cycles(plan)),
         )
         # Many prices give one plan. Its ranges work with the one at which the two terms balance.
@@ -89,8 +93,10 @@ class Planner:
             total += self._conversion(name) if len({voter in plan.float32 for voter in voters}) == 2 else 0
         return total
 
-    def _is_still_int8(self, plan: Plan, fastest: Plan) -> bool:
-        """However badly a model takes to int8, the default stays what was asked for. A budget may go further."""
+    def _may_be_default(self, plan: Plan, fastest: Plan) -> bool:
+        """The default stays what was asked for, unless int8 does real harm for little gain. A budget goes further."""
+        if self.error(fastest) > _HARMFUL_ERROR and self.cycles(plan) < _LITTLE_SLOWER * self.cycles(fastest):
+            return True
         macs = {node.output: self.graph.macs(node) for node in self.graph.nodes}
         if sum(macs[name] for name in plan.float32) <= _MOST_FLOAT_MACS * sum(macs.values()):
             return True
@@ -116,7 +122,7 @@ class Planner:
                 reached.append(later.output)
         return [x for x in reached if x in self.plain.errors]
 
-    def _cut(self, price: float) -> Plan:
+    def _cut(self, price: float, forced: Mapping[str, bool]) -> Plan:
         gated = frozenset(
             node.output
             for node in self.graph.nodes
@@ -133,8 +139,8 @@ class Planner:
 
         for node in self.graph.nodes:
             name = node.output
-            if name in self.forced:
-                network.add_edge(*(("int8", name) if self.forced[name] else (name, "float32")))
+            if name in forced:
+                network.add_edge(*(("int8", name) if forced[name] else (name, "float32")))
             else:
                 charge(name, "float32", self._cycles(node, True, gated) + weight_errors.get(name, 0) / price)
                 charge("int8", name, self._cycles(node, False, gated) + 1)

@@ -19,6 +19,8 @@ from edgekit.quantize.statistics import PROBE_LEVELS, Statistics
 _STRENGTHS = (0.0, 0.5, 0.75, 1.0)
 _REACHES = ((False, 1.0), (False, 1.25), (False, 1.6), (True, 1.0), (True, 1.3))
 """Whether peaks are trimmed, and the margin around what is left."""
+_TRIM_COST = 1e-5
+"""Trimming raises the worst error to lower the mean, which a gain smaller than this is not worth."""
 _TRIMS = np.geomspace(1, 0.18, 8)
 _ZERO_POINTS = np.unique(np.rint(np.linspace(1, 15.9, 48) ** 2))
 _SMALLEST_FACTOR = 2.0**-9
@@ -202,7 +204,9 @@ def _best_designs(
                 designs = _design(rules, grids, reaches[trim][fold], strength, margin)
                 for error, grid, design in zip(errors, grids, designs, strict=True):
                     error += (design.rounding_error(grid) + design.clipping_error(grid, 1 - fold)) / 2
-            candidates.append((fixed_cost + sum(error.sum() for error in errors), trim, strength, margin, errors))
+            candidates.append(
+                (fixed_cost + _TRIM_COST * trim + sum(map(np.sum, errors)), trim, strength, margin, errors)
+            )
     # A tie, as where the output ignores a tensor, goes to the first: the plain range.
     _, trim, strength, margin, errors = min(candidates, key=lambda candidate: candidate[0])
     return _design(rules, grids, reaches[trim][2], strength, margin), errors

@@ -11,6 +11,7 @@ from edgekit.quantize import storage
 from edgekit.quantize.formats import FormatRules
 from edgekit.quantize.statistics import PatchStatistics, Statistics
 
+_BUSY_MACS = 100_000
 _BIAS_CODES = 2**23
 """Keeps a bias exact in float32, and far from overflowing its accumulator."""
 
@@ -54,7 +55,9 @@ def _round_layer(
     largest = np.maximum(np.abs(bias), 1e-12 if result is None else result.step.ravel())
     least_scale = (largest / (source.scale * _BIAS_CODES)).reshape(groups, -1)
 
-    dense = rules.lane_run and not graph.is_depthwise(node) and weight.shape[1] >= 4
+    # Sixteen-bit runs cost precision, and only speed up a layer that spends its time multiplying.
+    busy = graph.macs(node) >= max(_BUSY_MACS, 8 * weight.size)
+    dense = rules.lane_run and busy and not graph.is_depthwise(node) and weight.shape[1] >= 4
     codes, scale = storage.round_for_int8(
         exact * by_term[:, None],
         None if shared else trusted_covariance(patches, by_term),

@@ -21,6 +21,8 @@ class Dot:
     """
 
     partial_registers = 0
+    prefers_weights_in_memory = False
+    """Reading a weight as an operand is free, while a broadcast takes an arithmetic unit."""
 
     def multiply(self, code: Code, total: Value, partial: Value | None, data: Value, weights: Value) -> Value:
         raise NotImplementedError
@@ -32,13 +34,17 @@ class Dot:
 @dataclass(frozen=True)
 class _Instruction(Dot):
     intrinsic: str
+    data_last: bool = False
+    """Only the last operand of SDOT can be one lane of a register."""
 
     def multiply(self, code: Code, total: Value, partial: Value | None, data: Value, weights: Value) -> Value:
-        return code.outside(self.intrinsic, total.type, total if partial is None else partial, data, weights)
+        operands = (weights, data) if self.data_last else (data, weights)
+        return code.outside(self.intrinsic, total.type, total if partial is None else partial, *operands)
 
 
 class _Avx2(Dot):
     partial_registers = 1
+    prefers_weights_in_memory = True
 
     def multiply(self, code: Code, total: Value, partial: Value | None, data: Value, weights: Value) -> Value:
         pairs = code.outside("llvm.x86.avx2.pmadd.ub.sw", vector(I16, 16), data, weights)
@@ -52,6 +58,7 @@ class _Neon(Dot):
     partial_registers = 2
 
     def multiply(self, code: Code, total: Value, partial: Value | None, data: Value, weights: Value) -> Value:
+        data = code.opaque(data)  # a broadcast that LLVM narrows to 64 bits loses it the instructions for upper halves
         halves = ([code.pick(x, range(start, start + 8)) for x in (data, weights)] for start in (0, 8))
         products = [code.outside("llvm.aarch64.neon.smull.v8i16", vector(I16, 8), *half) for half in halves]
         return products if partial is None else [code.add(*pair) for pair in zip(partial, products, strict=True)]
@@ -119,7 +126,7 @@ class Cpu:
     code_type: str = "uint8"
     """How the dot product wants activations. As int8, they are stored less 128."""
     lane_operands: bool = False
-    """A product can take one lane of a register for all, so that one load serves four pixels."""
+    """One lane of a register is cheap to use for all, so that one load serves four pixels."""
     fuses_multiply_add: bool = True
 
     @property
@@ -147,7 +154,7 @@ class Cpu:
 _AVX2 = "+avx2,+fma,+bmi,+bmi2"
 _AVX512 = f"{_AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl,+avx512vnni"
 _VNNI = _Instruction("llvm.x86.avx512.vpdpbusd.512")
-_SDOT = _Instruction("llvm.aarch64.neon.sdot.v4i32.v16i8")
+_SDOT = _Instruction("llvm.aarch64.neon.sdot.v4i32.v16i8", data_last=True)
 
 # Each architecture's best comes first.
 CPUS = {
@@ -167,7 +174,7 @@ CPUS = {
             fuses_multiply_add=False,
         ),
         Cpu("neon-dot", "aarch64", "cortex-a55", "+neon,+dotprod", 4, 32, _SDOT, _narrow_neon, "int8", True),
-        Cpu("neon", "aarch64", "cortex-a53", "+neon", 4, 32, _Neon(), _narrow_neon, "int8"),
+        Cpu("neon", "aarch64", "cortex-a53", "+neon", 4, 32, _Neon(), _narrow_neon, "int8", True),
         Cpu("portable-aarch64", "aarch64", "generic", "+neon", 4, 32, _Portable(), _narrow_portable),
         Cpu("portable-armv7", "armv7", "cortex-a7", "+neon,+vfp4", 4, 16, _Portable(), _narrow_portable),
     )

@@ -9,13 +9,12 @@ from dataclasses import dataclass
 from math import ceil, inf, prod
 
 from edgekit.errors import InputError
-from edgekit.exporters.native.kernels.base import Kernel
+from edgekit.exporters.native.kernels.base import LEAST_STRIP_WIDTH, Kernel
 from edgekit.exporters.native.memory import Buffer, Planes, aligned, item_bytes, place
 
 _STRIP_BYTES = 160_000
 """Of strips that are alive at once. It suits a second-level cache of 256 KB or more."""
 _SPILL_CYCLES_PER_BYTE = 0.12
-_LEAST_STRIP_WIDTH = 16
 _LONGEST_STEP = 7
 _MAX_ARENA_BYTES = 2**31 - 1
 
@@ -110,7 +109,7 @@ def _can_stream(first: Kernel, second: Kernel, uses: Counter[Buffer]) -> bool:
     if not (first.window and second.window and isinstance(made, Planes) and isinstance(read, Planes)):
         return False
     private = made.buffers == read.buffers and uses[made.buffers[0]] == 2 and made.buffers[0].rows == made.height
-    return private and made.height == read.height > 1 and made.width >= _LEAST_STRIP_WIDTH
+    return private and made.height == read.height > 1 and made.width >= LEAST_STRIP_WIDTH
 
 
 def _in_strips(kernels: list[Kernel]) -> tuple[Step, float]:

@@ -81,9 +81,7 @@ def test_a_value_and_its_activation_are_both_outputs(in_every_format):
         assert min(map(snr_db, actual, predict(module, x))) > 25, format
 
 
-@pytest.mark.parametrize(
-    "format", [*STOCK_FORMATS, pytest.param("native", marks=pytest.mark.xfail(reason="its worst error is 0.011"))]
-)
+@pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("axis", [1, 2])
 def test_scores_survive_beside_box_coordinates(axis, format, tmp_path):
     module = Lambda(

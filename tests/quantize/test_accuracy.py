@@ -33,7 +33,7 @@ def test_gains_spread_over_a_hundredfold_survive_in_pure_int8(activation, format
 
 @pytest.mark.parametrize("format", ["onnx", "tflite"])
 def test_folding_factors_into_weights_changes_nothing(format):
-    build, x = prepare(spread_gains(nn.Hardswish), noise(64, 8, 12, 12)), noise(4, 8, 12, 12, seed=1)
+    build, x = prepare(spread_gains(nn.Hardswish), noise(64, 8, 12, 12), strict=True), noise(4, 8, 12, 12, seed=1)
     quantizer = Quantizer(build.graph, build.statistics, format, build.recipe)
     simulated = quantizer.simulate(quantizer.plans()[0])
     lowered = quantizer.lower(simulated)

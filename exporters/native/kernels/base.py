@@ -13,6 +13,8 @@ from edgekit.exporters.native.memory import CACHE_LINE, Buffer, View, item_bytes
 
 GROUP = 4
 """Vectors of floats that narrow to one vector of bytes."""
+LEAST_STRIP_WIDTH = 16
+"""Narrower maps never run in strips, so a kernel may work across their rows."""
 
 
 @dataclass

@@ -6,7 +6,6 @@ bytes lie is only a list of offsets, so one kernel serves every filter size, gro
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import product
 from math import ceil
 
 import numpy as np
@@ -17,13 +16,11 @@ from edgekit.exporters.native.cpus import Cpu
 from edgekit.exporters.native.kernels.base import GROUP, Call, Kernel, Window
 from edgekit.exporters.native.kernels.epilogue import Ending, Epilogue
 from edgekit.exporters.native.kernels.products import Arithmetic, Filter
+from edgekit.exporters.native.kernels.tiles import choose_tile
 from edgekit.exporters.native.memory import Planes, item_bytes
 from edgekit.graph.quant import LANE_RUN
 
 _MOST_UNROLLED = 9
-_MOST_PLANES = 8
-_BUSY_ACCUMULATORS = 8
-"""Independent sums that it takes to hide the latency of the multipliers."""
 
 
 @dataclass
@@ -66,44 +63,32 @@ class Conv(Kernel):
         self.arithmetic = Arithmetic(cpu, source.dtype)
         self.steps, self.initial = find_steps(self.arithmetic, source, filter), initial
         self.flat = filter.reach == filter.stride == (1, 1)
-        self.tile_pixels, self.tile_planes = self._choose_tile()
+        self.tile_pixels, self.tile_planes, self.pass_pixels = choose_tile(
+            cpu,
+            self.arithmetic,
+            span=ending.target.pixels if self.flat else ending.target.width,
+            row=ending.target.width,
+            planes=len(ending.target.planes),
+            groups=filter.groups,
+            steps=len(self.steps.planes),
+            adjacent_pixels=source.pixel_bytes * filter.stride[1] == 4,
+        )
         self.rows, self.parts = ending.target.height, ceil(len(ending.target.planes) / self.tile_planes)
         self.window = Window(filter.stride[0], 0, filter.reach[0])
         self.weight_bytes = filter.weights.nbytes
         self.cycles = filter.weights.size * ending.target.pixels / (cpu.lanes * self.arithmetic.terms * 2)
 
-    def _choose_tile(self) -> tuple[int, int]:
-        target, dot = self.ending.target, self.arithmetic.dot
-        span, planes = (target.pixels if self.flat else target.width), len(target.planes)
-        grouped_loads = self.cpu.lane_operands and self.flat and self.source.pixel_bytes == 4
-
-        def fits(pixels: int, count: int) -> bool:
-            data = ceil(pixels / GROUP) if grouped_loads else 1 + bool(dot.partial_registers)
-            return pixels * count * (1 + dot.partial_registers) + count + data <= self.cpu.registers
-
-        def cycles(pixels: int, count: int) -> float:
-            loads = count + (ceil(pixels / GROUP) if grouped_loads else pixels)
-            step = max(pixels * count, loads, _BUSY_ACCUMULATORS / (1 + dot.partial_registers)) / 2 + loads / 8
-            return len(self.steps.planes) / self.filter.groups * step + count * (ceil(pixels / GROUP) * 3 + pixels) + 4
-
-        def total(pixels: int, count: int) -> float:
-            block = planes // count * cycles(pixels, count) + (cycles(pixels, planes % count) if planes % count else 0)
-            return ceil(span / pixels) * block
-
-        most_pixels = min(span, max(target.width, 1) if target.width >= 16 else span, 16)
-        most_planes = min(max(planes // self.filter.groups, 1), _MOST_PLANES)
-        tiles = [tile for tile in product(range(1, most_pixels + 1), range(1, most_planes + 1)) if fits(*tile)]
-        return min(tiles, key=lambda tile: total(*tile))
-
     def emit(self, call: Call) -> None:
         code, target = call.code, self.ending.target
         epilogue = Epilogue(call, self.cpu, self.ending)
         blocks = _Blocks(call, self)
+        gap = self.source.pixel_bytes * self.filter.stride[1]
         whole, rest = divmod(len(target.planes), self.tile_planes)
 
         def block(number: Int, planes: int) -> None:
             for pixel, inputs in self._tiles(call):
-                totals = blocks.sums(number, planes, inputs)
+                passes = (code.at(inputs, first * gap) for first in range(0, self.tile_pixels, self.pass_pixels))
+                totals = [total for start in passes for total in blocks.sums(number, planes, start)]
                 for n in range(planes):
                     epilogue.store(number * self.tile_planes + n, pixel, totals[n::planes])
 
@@ -169,7 +154,7 @@ class _Blocks:
     def sums(self, block: Int, planes: int, inputs: Value) -> list[Value]:
         """[pixel, plane], flattened."""
         code, conv = self.code, self.conv
-        totals = [self._initial(block * conv.tile_planes + n) for n in range(planes)] * conv.tile_pixels
+        totals = [self._initial(block * conv.tile_planes + n) for n in range(planes)] * conv.pass_pixels
         weights, step_bytes = code.at(self.weights, code.entry(self.block_starts, block)), planes * self.vector_bytes
 
         def listed(step: Int) -> list[tuple[Value, int]]:
@@ -218,7 +203,7 @@ class _Blocks:
         code, conv, lanes = self.code, self.conv, self.conv.cpu.lanes
         gap, element = conv.source.pixel_bytes * conv.filter.stride[1], I32 if self.arithmetic.integer else F32
         together = GROUP if conv.cpu.lane_operands and gap == 4 else 1
-        for first in range(0, conv.tile_pixels, together):
+        for first in range(0, conv.pass_pixels, together):
             loaded = code.read(vector(element, together), pointer, offset + first * gap)
-            for lane in range(min(together, conv.tile_pixels - first)):
+            for lane in range(min(together, conv.pass_pixels - first)):
                 yield code.bitcast(code.pick(loaded, [lane] * lanes), self.arithmetic.operand)
