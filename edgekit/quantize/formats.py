@@ -33,6 +33,8 @@ class FormatRules:
     """Per element that passes between float and integer."""
     channel_grids: bool = False
     """Activations have a scale and a zero point per channel, and any operator reads any grid."""
+    depthwise_multiple: int = 1
+    """Integer depthwise convs are faster with a multiple of this many channels."""
     lane_run: int = 0
     """Dot products whose sum must fit a 16-bit lane, if any."""
     fixed_grids: Mapping[str, Quant] = field(default_factory=dict)
@@ -77,6 +79,7 @@ FORMATS = {
         int8=Cycles(1 / 36, 1 / 4, 0.06, 0.35),
         float32=Cycles(1 / 15, 1 / 4, 0.25, 0.35),
         conversion_cycles=0.6,
+        depthwise_multiple=16,
     ),
     "tflite": FormatRules(
         int8_ops=_COMMON | {"sub", "tanh"},

@@ -9,6 +9,7 @@ from edgekit.graph import Graph, Kind, Node
 from edgekit.graph.exact import must_stay_float
 from edgekit.manifest import Format
 from edgekit.quantize import lowering, storage
+from edgekit.quantize.alignment import align_channels
 from edgekit.quantize.bias import correct_biases, layer_results
 from edgekit.quantize.formats import FORMATS
 from edgekit.quantize.precision import GATED_OPS, RESCALE_CYCLES, Plan, Planner, grid_voters
@@ -55,6 +56,8 @@ class Quantizer:
 
     def lower(self, graph: Graph) -> Graph:
         graph = graph if self.rules.channel_grids else lowering.fold_factors(graph)
+        if self.recipe.storage is None:  # a codebook may have no zero for the idle channels
+            graph = align_channels(graph, self.rules.depthwise_multiple)
         exact = [name for name, reason in self._reasons.items() if reason == _BY_RECIPE]
         return storage.store_float_layers(graph, self.statistics, self.recipe.storage, exact)
 

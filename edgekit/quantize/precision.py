@@ -18,7 +18,7 @@ from edgekit.quantize.ranges import Ranges
 
 GATED_OPS = ("hardswish", "silu")
 
-_ERROR_WEIGHT = 0.8
+_ERROR_WEIGHT = 1.1
 """The default has the least of this × √error + ln(time): the larger the error, the more time is spent on it."""
 _MOST_FLOAT_MACS, _LEAST_SAVING = 0.15, 0.5
 _HARMFUL_ERROR, _LITTLE_SLOWER = 0.05, 1.25

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from models import ENTRIES, load
+from models import ALL_INT8, ENTRIES, load
 from timing import interleaved_ms, open_file
 
 import edgekit
@@ -94,6 +94,7 @@ def native(setting) -> dict[str, list[list[str]]]:
             samples,
             Path(out, "sparse"),
             "native",
+            recipe=ALL_INT8,
             preprocessing=preprocessing,
         )
         paths = {"dense": setting.folder("MobileNetV1") / "int8/model.so", "sparse": Path(out, "sparse/model.so")}

@@ -11,6 +11,7 @@ import edgekit
 from edgekit.data import Preprocessing, open_data
 from edgekit.models import resolve, settle
 
+ALL_INT8 = edgekit.Recipe(layers=[{"pattern": "*", "precision": "int8"}])
 FORMATS = ["onnx", "tflite", "native"]
 
 CONTESTANTS = {
@@ -92,5 +93,6 @@ def make_files(entry: Entry, folder: Path, photos: Path, peers_python: Path) -> 
             module, samples[:10], folder / "float", FORMATS, precision="float32", preprocessing=preprocessing
         )
     if not (folder / "int8/model.so").exists():
-        calib = photos / "calib" if entry.trained else samples
-        edgekit.export(module, calib, folder / "int8", FORMATS, preprocessing=preprocessing)
+        # Random weights amplify any noise, so a choice of precision would say nothing of the trained model's.
+        calib, recipe = (photos / "calib", None) if entry.trained else (samples, ALL_INT8)
+        edgekit.export(module, calib, folder / "int8", FORMATS, recipe=recipe, preprocessing=preprocessing)

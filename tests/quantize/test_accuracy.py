@@ -7,6 +7,7 @@ from torch import nn
 
 import edgekit
 from edgekit.graph import Kind, Quant
+from edgekit.quantize.alignment import align_channels
 from edgekit.quantize.executor import Executor
 from edgekit.quantize.pipeline import Quantizer
 from support.formats import FORMATS
@@ -113,3 +114,15 @@ def test_the_executor_resumes_from_a_cached_tensor():
     executor, middle, (last,) = Executor(graph), graph.nodes[0].output, graph.outputs.values()
     cached, whole = executor.run({graph.inputs[0]: torch.tensor(x)}, [middle, last])
     assert torch.equal(executor.run({middle: cached}, [last])[0], whole)
+
+
+@pytest.mark.parametrize(("escapes", "channels"), [(False, 48), (True, 40)])
+def test_depthwise_channels_are_aligned_where_only_convs_border_them(escapes, channels):
+    block = spread_gains(nn.Hardswish, 40)
+    module = Lambda(lambda m, x: (m.block[3:](y := m.block[:3](x)), y) if escapes else m.block(x), block=block)
+    build, x = prepare(module, noise(16, 8, 12, 12), strict=True), noise(2, 8, 12, 12, seed=1)
+    quantizer = Quantizer(build.graph, build.statistics, "tflite", build.recipe)
+    graph = quantizer.lower(quantizer.simulate(quantizer.plans()[0]))
+    aligned = align_channels(graph, 16)
+    assert {node.attrs["groups"] for node in aligned.nodes if aligned.is_depthwise(node)} == {channels}
+    assert snr_db(Executor(aligned).predict([x])[0], Executor(graph).predict([x])[0]) > 60
