@@ -52,7 +52,7 @@ def _extra_channels(graph: Graph, multiple: int) -> dict[str, int]:
             wanted += [node.output] * (node.op == "conv" and graph[node.output].quant is not None)
         elif node.op != "conv" or node.attrs["groups"] > 1:
             fixed.update(ends)
-    extra = {}
+    extra: dict[str, int] = {}
     for region in regions.to_sets():
         channels = graph[next(iter(region))].channels
         if region & set(wanted) and not region & fixed and channels + -channels % multiple <= _MOST_GROWTH * channels:

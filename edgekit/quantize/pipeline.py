@@ -1,8 +1,10 @@
 """The steps of quantization, in order, for one format."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import cached_property
+
+import numpy as np
 
 from edgekit.errors import InputError
 from edgekit.graph import Graph, Kind, Node
@@ -11,6 +13,7 @@ from edgekit.manifest import Format
 from edgekit.quantize import lowering, storage
 from edgekit.quantize.alignment import align_channels
 from edgekit.quantize.bias import correct_biases, layer_results
+from edgekit.quantize.executor import Executor
 from edgekit.quantize.formats import FORMATS
 from edgekit.quantize.precision import GATED_OPS, RESCALE_CYCLES, Plan, Planner, grid_voters
 from edgekit.quantize.ranges import Ranges, choose_ranges
@@ -19,6 +22,8 @@ from edgekit.quantize.statistics import Statistics
 from edgekit.quantize.weights import round_weights, shared_layers
 from edgekit.report.schema import LayerError
 
+_BEYOND_GRADIENTS, _BOLDER = 0.2, (0.4, 0.15)
+"""An error this large is no longer linear, so bolder clipping is tried too, and judged by running the graph."""
 _NO_KERNEL, _BY_RECIPE, _SENSITIVE = "no int8 kernel", "set by the recipe", "int8 would not be worth its error"
 
 
@@ -44,15 +49,25 @@ class Quantizer:
     def simulate(self, plan: Plan) -> Graph:
         """The quantized graph, with every tensor still on the float model's own scale."""
         ranges = self._ranges(plan.float32, plan.gated, plan.price)
-        grids = ranges.grids
-        if not self.rules.channel_grids:
-            grids = lowering.widen_for_kernels(self.graph, self._integer_nodes(plan.float32), grids)
-        graph = lowering.place_grids(self.graph, self.rules, grids, plan.float32)
-        graph = round_weights(graph, self.statistics, self.rules, plan.float32, self.recipe.storage)
-        if not self.rules.channel_grids:
-            graph = lowering.expand_activations(graph, self.rules, plan.gated)
         examples = self.statistics.examples
-        return correct_biases(graph, examples, layer_results(self.graph, examples)) if examples else graph
+        float_results = layer_results(self.graph, examples) if examples else {}
+
+        def build(ranges: Ranges, with_weights: bool) -> Graph:
+            grids = ranges.grids
+            if not self.rules.channel_grids:
+                grids = lowering.widen_for_kernels(self.graph, self._integer_nodes(plan.float32), grids)
+            graph = lowering.place_grids(self.graph, self.rules, grids, plan.float32)
+            if with_weights:
+                graph = round_weights(graph, self.statistics, self.rules, plan.float32, self.recipe.storage)
+            if not self.rules.channel_grids:
+                graph = lowering.expand_activations(graph, self.rules, plan.gated)
+            return correct_biases(graph, examples, float_results) if examples else graph
+
+        if examples and sum(ranges.errors.values()) > _BEYOND_GRADIENTS:
+            bolder = [self._ranges(plan.float32, plan.gated, plan.price, caution) for caution in _BOLDER]
+            expected = Executor(self.graph).predict(examples)
+            ranges = min([ranges, *bolder], key=lambda each: _noise(build(each, False), examples, expected))
+        return build(ranges, True)
 
     def lower(self, graph: Graph) -> Graph:
         graph = graph if self.rules.channel_grids else lowering.fold_factors(graph)
@@ -99,7 +114,7 @@ class Quantizer:
     def _integer_nodes(self, float32: Collection[str]) -> list[Node]:
         return [node for node in self.graph.nodes if node.output not in float32]
 
-    def _ranges(self, float32: Collection[str], gated: Collection[str], price: float) -> Ranges:
+    def _ranges(self, float32: Collection[str], gated: Collection[str], price: float, caution: float = 1.0) -> Ranges:
         graph, readers, producers = self.graph, self.graph.consumers(), self.graph.producers()
         tensors = [x for x, voters in self._voters.items() if any(voter not in float32 for voter in voters)]
         ports = [*graph.inputs, *graph.outputs.values()]
@@ -118,6 +133,7 @@ class Quantizer:
             gated=gated,
             pinned=[node.inputs[0] for node in shared_layers(graph)] + (ports if integer_ports else []),
             factor_costs=factor_costs,
+            caution=caution,
             weight_levels=storage.levels(self.recipe.storage),
         )
 
@@ -142,3 +158,13 @@ class Quantizer:
                 f"--strict cannot be met: {self.format} has no int8 kernel for {', '.join(dict.fromkeys(lacking))}"
             )
         return forced, reasons
+
+
+def _noise(graph: Graph, inputs: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float:
+    """Over the signal's power, summed over the outputs."""
+    pairs = zip(Executor(graph).predict(inputs), expected, strict=True)
+    return sum(
+        np.square(a - b, dtype=float).sum() / (np.square(b, dtype=float).sum() + 1e-30)
+        for a, b in pairs
+        if b.dtype.kind == "f"
+    )

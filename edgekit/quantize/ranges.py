@@ -43,6 +43,7 @@ class _Grid:
     """The channels of all the tensors on one grid, end to end."""
 
     tensors: list[str]
+    samples: int
     factor_ids: np.ndarray
     gains: np.ndarray
     probed_steps: np.ndarray
@@ -53,7 +54,6 @@ class _Grid:
     """[side, channel]: how far from zero a range may usefully reach."""
     steepness: np.ndarray
     """How a sample's clipping error grows with the depth of the cut: a deeper cut into a map meets more pixels."""
-    samples: int
 
     @property
     def gain(self) -> np.ndarray:
@@ -113,8 +113,12 @@ def choose_ranges(
     pinned: Collection[str] = (),
     factor_costs: Mapping[str, float] = {},
     weight_levels: int | None = None,
+    caution: float = 1.0,
 ) -> Ranges:
-    """`factor_costs` prices, as output error, the extra operator that a tensor's factors would need."""
+    """`factor_costs` prices, as output error, the extra operator that a tensor's factors would need.
+
+    A `caution` under 1 discounts the harm of cutting a map's peaks.
+    """
     sharing = find_sharing(graph, rules, tensors, nodes, gated, pinned)
     copies = {node.output for node in nodes if node.kind is Kind.MOVE}
     layers: dict[str, list[_WeightNoise]] = {x: [] for x in tensors}
@@ -125,7 +129,7 @@ def choose_ranges(
 
     chosen: list[tuple[_Grid, _Design, np.ndarray]] = []
     for family in sharing.families:
-        grids = _flatten(graph, statistics, sharing, family, copies)
+        grids = _flatten(graph, statistics, sharing, family, copies, caution)
         extra = sum(factor_costs.get(x, 0.0) for grid in grids for x in grid.tensors)
         chosen += zip(grids, *_best_designs(graph, rules, grids, layers, extra), strict=True)
 
@@ -153,7 +157,12 @@ def _parts(graph: Graph, grid: _Grid) -> list[tuple[str, slice]]:
 
 
 def _flatten(
-    graph: Graph, statistics: Statistics, sharing: Sharing, family: list[list[str]], copies: Collection[str]
+    graph: Graph,
+    statistics: Statistics,
+    sharing: Sharing,
+    family: list[list[str]],
+    copies: Collection[str],
+    caution: float,
 ) -> list[_Grid]:
     numbers = np.unique(np.concatenate([[0], *(sharing.factor_ids[x] for mates in family for x in mates)]))
 
@@ -167,19 +176,16 @@ def _flatten(
             np.stack([statistics.gain(name), statistics.gain(name, coarse=True)]) * rounded,
             np.stack([reach.sum(0), reach.max(1).sum() * ones]) / np.mean(PROBE_LEVELS) + 1e-30,
             seen.peaks,
-            seen.pulls * rounded,
-            np.abs(np.float32(sharing.bounds[name]))[:, None] * ones,
+            seen.pulls * rounded * (caution if is_map else 1),
+            np.abs(sharing.bounds[name], dtype=np.float32)[:, None] * ones,
             ones * (1.5 if is_map else 1.0),
         ]
 
-    return [
-        _Grid(
-            mates,
-            *(np.concatenate(parts, -1) for parts in zip(*map(channels_of, mates), strict=True)),
-            statistics.samples,
-        )
-        for mates in family
-    ]
+    def grid_of(mates: list[str]) -> _Grid:
+        columns = (np.concatenate(parts, -1) for parts in zip(*map(channels_of, mates), strict=True))
+        return _Grid(mates, statistics.samples, *columns)
+
+    return [*map(grid_of, family)]
 
 
 def _best_designs(

@@ -16,6 +16,7 @@ from edgekit.graph.ops import UNBOUNDED, Interval
 from edgekit.quantize.formats import FormatRules
 
 _PINNED = 0
+_Link = tuple[np.ndarray, np.ndarray | int]
 
 
 @dataclass
@@ -41,7 +42,8 @@ def find_sharing(
     for name in tensors:
         ids[name] = np.arange(count, count + graph[name].channels)
         count += graph[name].channels
-    grids, families, links = UnionFind(tensors), UnionFind(tensors), [(ids[x], _PINNED) for x in pinned if x in ids]
+    grids, families = UnionFind(tensors), UnionFind(tensors)
+    links: list[_Link] = [(ids[x], _PINNED) for x in pinned if x in ids]
     for node in nodes:
         ends = [x for x in (*graph.activations(node), node.output) if x in ids]
         if node.kind is Kind.MOVE:
@@ -58,7 +60,7 @@ def find_sharing(
                 links.append((ids[node.output], source))
 
     bounds = _bounds(graph)
-    members = {grids[x]: [] for x in tensors}  # type: dict[str, list[str]]
+    members: dict[str, list[str]] = {grids[x]: [] for x in tensors}
     for name in tensors:
         members[grids[name]].append(name)
     for node in nodes:
@@ -117,7 +119,7 @@ def _passes_factors(graph: Graph, node: Node, ids: dict[str, np.ndarray], gated:
     return [(x, ids[x]) for x in inputs]
 
 
-def _connect(count: int, links: list[tuple[np.ndarray, np.ndarray | int]]) -> np.ndarray:
+def _connect(count: int, links: list[_Link]) -> np.ndarray:
     """For each factor, the lowest number that it is linked to."""
     roots = np.arange(count)
     if links:

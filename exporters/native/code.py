@@ -37,7 +37,9 @@ class Index:
         return self if isinstance(other, int) and other == 0 else self._with("add", other)
 
     def __mul__(self, other: "Int") -> "Int":
-        return {0: 0, 1: self}[other] if isinstance(other, int) and other in (0, 1) else self._with("mul", other)
+        if isinstance(other, int) and other in (0, 1):
+            return self if other else 0
+        return self._with("mul", other)
 
     __radd__, __rmul__ = __add__, __mul__
 

@@ -103,9 +103,9 @@ class _Builder:
             case "add" | "sub":
                 return self._sum([(first, gain), (second, gain if node.op == "add" else -gain)], shift)
             case "mul":
-                for x, other in ((first, second), (second, first)):
+                for name, other in ((first, second), (second, first)):
                     if (constant := self.graph[other].data) is not None:
-                        return self.scaled(x, gain * constant.astype(float), shift)
+                        return self.scaled(name, gain * constant.astype(float), shift)
                 # The smaller operand takes the gain: where it is one value per channel, that is done once.
                 large, small = sorted((first, second), key=lambda x: -self.graph[x].size)
                 return fma(self.scaled(large, 1.0, 0.0), self.scaled(small, gain, 0.0), shift)

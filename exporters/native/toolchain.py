@@ -49,7 +49,7 @@ def link(linker: list[str], object_file: Path, library: Path, system: str, prefi
     options = ["-shared", "-Bsymbolic", "--strip-all", "--hash-style=both", "-z", "noexecstack", "-z", "now"]
     if system == "android":
         options += ["--no-undefined", "-z", f"max-page-size={_ANDROID_PAGE_BYTES}", f"-soname=lib{prefix}.so"]
-    files = [object_file.absolute(), "-o", library.absolute()]
+    files = [str(object_file.absolute()), "-o", str(library.absolute())]
     done = subprocess.run([*linker, *options, *files], capture_output=True, text=True, check=False)
     if done.returncode:
         raise InputError(f"cannot link {library.name}: {done.stderr.strip()}")

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 import edgekit
 from edgekit.capture import capture
 from support.formats import FORMATS, build_for
-from support.graphs import STOCK_FORMATS, Lambda, noise, predict, relative_error, run_file, snr_db, trained_norm
+from support.graphs import Lambda, noise, predict, relative_error, run_file, snr_db, trained_norm
 
 
 @pytest.fixture

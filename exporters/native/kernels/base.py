@@ -85,7 +85,7 @@ def load_floats(code: Code, cpu: Cpu, dtype: str, pointer: Value, count: int = 0
     else:
         raw = ir.Constant(vector(element, cpu.lanes), None)
         for lane in range(count):
-            raw = code.insert_element(raw, code.read(element, pointer, lane * stride), I32(lane))  # type: ignore[operator]
+            raw = code.insert_element(raw, code.read(element, pointer, lane * stride), I32(lane))
     return raw if dtype == "float32" else code.sitofp(as_words(code, dtype, raw), cpu.floats)
 
 
