@@ -1,7 +1,7 @@
 """Making sense of what a target says of its CPU."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from edgekit.runtimes.findings import Cpu
@@ -42,6 +42,12 @@ def _architecture(kernel: str, bits: int) -> str:
     if kernel in ("aarch64", "arm64", "armv7l", "armv8l"):
         return "aarch64" if bits == 64 else "armv7"  # Raspberry Pi OS runs 32-bit programs on a 64-bit kernel
     return kernel
+
+
+def runs_native(cpu: Cpu, names: Iterable[str]) -> bool:
+    """Whether a native library that was compiled for these CPUs runs on this one."""
+    needs = _NATIVE_CPUS.get(cpu.architecture, {})
+    return any(name in needs and needs[name] <= set(cpu.features) for name in names)
 
 
 def describe_cpu(facts: Mapping[str, Any]) -> Cpu:

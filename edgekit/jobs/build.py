@@ -23,6 +23,19 @@ class Built:
     path: Path
     plan: ResolvedPlan | None = None
     layers: list[LayerError] = field(default_factory=list)
+    twin: Path | None = None
+
+    @property
+    def runnable(self) -> Path:
+        return self.twin or self.path
+
+
+@dataclass
+class Twin:
+    """Where the target cannot run a native library, the same graph is compiled for a CPU that it can."""
+
+    cpu: str
+    folder: Path
 
 
 @dataclass
@@ -34,6 +47,7 @@ class Build:
     labels: list[str] | None
     statistics: Statistics | None = None
     refine: Refine | None = None
+    twin: Twin | None = None
 
     def plain_float(self, format: Format, folder: Path) -> Path:
         """The float file that others are timed against."""
@@ -45,7 +59,7 @@ class Build:
             graph = self.graph
             if self.recipe.storage:
                 graph = storage.store_float_layers(graph, self.statistics, self.recipe.storage)
-            return Built(self._write(self._with_pixels(graph), format, folder))
+            return self._write(self._with_pixels(graph), format, folder)
 
         assert self.statistics is not None
         quantizer = Quantizer(self.graph, self.statistics, format, self.recipe)
@@ -53,11 +67,12 @@ class Build:
         for plan in plans:
             graph = quantizer.simulate(plan)
             graph = quantizer.lower(self._with_pixels(self.refine(graph) if self.refine else graph))
-            path = self._write(self._with_codes(graph, self.statistics), format, folder)
-            if within_budget is None or plan is plans[-1] or within_budget(path):
+            built = self._write(self._with_codes(graph, self.statistics), format, folder)
+            if within_budget is None or plan is plans[-1] or within_budget(built.runnable):
                 break
-        resolved = ResolvedPlan(float32=sorted(plan.float32), gated=sorted(plan.gated), price=plan.price)
-        return Built(path, resolved, quantizer.layer_errors(plan))
+        built.plan = ResolvedPlan(float32=sorted(plan.float32), gated=sorted(plan.gated), price=plan.price)
+        built.layers = quantizer.layer_errors(plan)
+        return built
 
     def _with_pixels(self, graph: Graph) -> Graph:
         if self.recipe.input != "uint8":
@@ -73,8 +88,13 @@ class Build:
             graph = ports.give_codes(graph, {port: statistics.span(x) for port, x in real.items()})
         return graph
 
-    def _write(self, graph: Graph, format: Format, folder: Path) -> Path:
-        return write_model(graph, self._manifest(graph, format, self.recipe), folder)
+    def _write(self, graph: Graph, format: Format, folder: Path) -> Built:
+        manifest = self._manifest(graph, format, self.recipe)
+        built = Built(write_model(graph, manifest, folder))
+        if format == "native" and self.twin:
+            manifest = manifest.model_copy(update={"cpus": [self.twin.cpu], "os": "linux"})
+            built.twin = write_model(graph, manifest, self.twin.folder)
+        return built
 
     def _manifest(self, graph: Graph, format: Format, recipe: Recipe) -> Manifest:
         def port(name: str, tensor_name: str, coded_as: str) -> Port:

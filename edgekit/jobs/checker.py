@@ -49,17 +49,21 @@ class Checker:
         return not judge(path.name, accuracy, self._max_drop - spare)
 
     def report(self, built: list[Built], data: Data) -> Report:
-        paths = [each.path for each in built]
-        own, accuracies = self._compare(paths, data)
+        own, accuracies = self._compare([each.runnable for each in built], data)
         report = Report(model=self.subject.name, target=self.device.name, cpu=self.device.cpu())
         report.reference = self.subject.describe().model_copy(update={"accuracy": own})
         for each in built:
             file = describe_file(each.path.name, each.path, read_manifest(each.path))
             file.accuracy, file.layers = accuracies[file.name], each.layers
             report.files.append(file)
-            failures = self._failures(each.path, file.accuracy, report.notes)
+            failures = self._failures(each.runnable, file.accuracy, report.notes)
             report.failures += failures + (_worst_layers(file) if failures else [])
-        self._time(paths, report)
+            if each.twin:
+                report.notes.append(
+                    f"{file.name} was not run, as {self.device.name} lacks its CPU. Its accuracy is that of the same "
+                    "model compiled for this one, which gives the same bits; --target checks and times the file itself"
+                )
+        self._time([each.path for each in built if not each.twin], report)
         return report
 
     def _failures(self, path: Path, accuracy: Accuracy, notes: list[str]) -> list[str]:
@@ -84,13 +88,17 @@ class Checker:
 
     def _time(self, paths: list[Path], report: Report) -> None:
         """int8 files take turns with float files of the same formats, which are then deleted."""
+        if not paths:
+            return
+        recipe = self.build.recipe
+        stock = [format for format in recipe.to if format != "native"]
         with tempfile.TemporaryDirectory() as folder:
-            formats = self.build.recipe.to if self.build.recipe.precision == "int8" else []
-            floats = [self.build.plain_float(format, Path(folder)) for format in formats if format != "native"]
-            names = [path.name for path in paths] + [f"float {path.suffix[1:]}" for path in floats]
+            formats = (stock or recipe.to) if recipe.precision == "int8" else []
+            floats = [self.build.plain_float(format, Path(folder)) for format in formats]
+            names = [path.name for path in paths] + [f"float {format}" for format in formats]
             profiles = profile_files(paths + floats, self.device, names=names, per_layer=True)
-        for file, profile in zip(report.files, profiles, strict=False):
-            file.profile = profile
+        for file in report.files:
+            file.profile = dict(zip(names, profiles, strict=True)).get(file.name)
         if report.reference and floats:
             fastest = min(profiles[len(paths) :], key=lambda p: p.median_ms or p.instructions or 0)
             report.reference.profile = fastest.model_copy(update={"speedup": None, "slow_operators": []})

@@ -1,5 +1,6 @@
 """From a model to files that have been loaded, compared with the model, and timed."""
 
+import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -9,7 +10,7 @@ from edgekit.data import IndexedData, Preprocessing, read_labels
 from edgekit.errors import InputError
 from edgekit.exporters import FILE_NAMES
 from edgekit.files import staged
-from edgekit.jobs.build import Build, Refine
+from edgekit.jobs.build import Build, Refine, Twin
 from edgekit.jobs.checker import Checker, Metric
 from edgekit.jobs.compare import check_max_drop, looks_like_classifier
 from edgekit.jobs.inputs import InputShape, Numbers, declare_inputs, set_preprocessing
@@ -22,6 +23,7 @@ from edgekit.quantize.recipe import FAST_SAMPLES, Recipe
 from edgekit.quantize.storage import notes as storage_notes
 from edgekit.report.schema import Report
 from edgekit.report.write import write_report
+from edgekit.runtimes.cpu import runs_native
 from edgekit.runtimes.load import read_manifest
 from edgekit.runtimes.profiler import PathLike
 from edgekit.runtimes.targets import Target, open_target
@@ -88,6 +90,12 @@ def export(
             settle(subject.module, (batch.inputs for batch in samples.calibrating[:32].batches(16)))
         build = _prepare(subject, samples.calibrating, chosen, device)
         build.refine = refine
+        if (
+            "native" in chosen.to
+            and (own := device.cpu().native_cpu)
+            and not runs_native(device.cpu(), build.recipe.cpu)
+        ):
+            build.twin = Twin(own, Path(stack.enter_context(tempfile.TemporaryDirectory())))
         checker = Checker(subject, build, device, metric)
         val_data = None if val is None else open_for(subject, val, "test", checker.classes)
         if val_data:

@@ -155,7 +155,7 @@ def gather(graph: Graph, data: IndexedData, seed: int = 0) -> Statistics:
                 statistics.patches[layer.output].add(patches.contiguous())
 
     size = min(batch_size(graph), max(len(data) // 2, graph[graph.inputs[0]].shape[0], 1))
-    for index, start in enumerate(track(range(0, max(len(data) - len(data) % size, 1), size), "Calibrating")):
+    for index, start in enumerate(track(range(0, len(data), size), "Calibrating")):
         batch = data.take(slice(start, start + size))
         feeds = {x: torch.tensor(values) for x, values in zip(graph.inputs, batch.inputs, strict=True)}
         with torch.enable_grad():

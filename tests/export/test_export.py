@@ -14,7 +14,7 @@ import edgekit
 from edgekit.data import Preprocessing, open_data
 from edgekit.jobs import build
 from support.formats import FORMATS
-from support.graphs import Lambda, noise, predict, snr_db
+from support.graphs import Lambda, local_cpu, noise, predict, snr_db
 from support.hard_models import spread_gains
 
 FILES = ["model.onnx", "model.tflite", "model.so"]
@@ -206,3 +206,12 @@ def test_a_disk_that_fills_midway_leaves_earlier_output(exported, digits, monkey
     with pytest.raises(edgekit.InputError, match=f"{folder}: No space left"):
         edgekit.export(digits[0], digits[1][:8], folder)
     assert contents(folder) == before
+
+
+def test_a_library_for_another_cpu_is_checked_through_a_twin_and_says_so(digits, tmp_path):
+    other = "avx2" if local_cpu().startswith("neon") else "neon"
+    report = edgekit.export(digits[0], digits[1], tmp_path, "native", cpu=other, os="android", fast=True)
+    assert report.ok and report.files[0].accuracy.agreement > 90 and report.files[0].profile is None
+    assert any("model.so was not run" in note for note in report.notes)
+    assert edgekit.inspect(tmp_path / "model.so").size_bytes == report.files[0].size_bytes
+    assert f"for {other}." in (tmp_path / "model.h").read_text()
