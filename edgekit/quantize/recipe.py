@@ -17,6 +17,7 @@ InputType = Literal["float32", "uint8", "int8"]
 OutputType = Literal["float32", "int8"]
 
 FAST_SAMPLES = 48
+_FAULTS = {"extra_forbidden": "is not a known key", "missing": "is missing"}
 
 
 class _Strict(BaseModel):
@@ -62,9 +63,12 @@ class Recipe(_Strict):
     @classmethod
     def load(cls, path: str | PathLike[str]) -> Self:
         try:
-            return cls._checked(tomllib.loads(Path(path).read_text("utf-8-sig")), f"the recipe {path}")
+            fields = tomllib.loads(Path(path).read_text("utf-8-sig"))
         except (OSError, UnicodeError, tomllib.TOMLDecodeError) as error:
             raise InputError(f"cannot read the recipe {path}: {error}") from error
+        if not fields:
+            raise InputError(f"the recipe {path} is empty")
+        return cls._checked(fields, f"the recipe {path}")
 
     def with_options(self, **options: Any) -> Self:
         """Options that are None leave the recipe's own."""
@@ -80,11 +84,7 @@ class Recipe(_Strict):
         except ValidationError as error:
             faults = (
                 f"`{'.'.join(map(str, fault['loc']))}` "
-                + (
-                    "is not a known key"
-                    if fault["type"] == "extra_forbidden"
-                    else f"is {fault['input']!r}: {fault['msg']}"
-                )
+                + _FAULTS.get(fault["type"], f"is {fault['input']!r}: {fault['msg']}")
                 for fault in error.errors()
             )
             raise InputError(f"in {source}, " + "; ".join(faults)) from error

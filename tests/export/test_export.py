@@ -81,6 +81,8 @@ def test_overrides_go_by_pattern_and_the_last_wins(digits, tmp_path):
         ('[[layers]]\npattern = "0"\nprecision = "int8"\nbits = 4', "`layers.0.bits` is not a known key"),
         ('[[layers]]\npattern = "stem"\nprecision = "int8"', "'stem' matches no module"),
         ('[plans.onnx]\nprice = 1.0\nfloat32 = ["gone#conv"]', "another model"),
+        ('[[layers]]\npattern = "0"', "`layers.0.precision` is missing"),
+        ("", "is empty"),
         ("version = 2", "`version` is 2"),
         ("to = onnx", "cannot read the recipe"),
     ],

@@ -1,3 +1,4 @@
+import functools
 import getpass
 import os
 import shutil
@@ -95,7 +96,11 @@ def test_a_dead_connection_is_an_error(ssh, files, tmp_path, monkeypatch, fate, 
 
 def test_ctrl_c_ends_the_command_and_leaves_nothing(either_way, device, files):
     command = [sys.executable, "-m", "edgekit", "profile", files.hanging, "--target", "ssh://device"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
+    # A shell's background jobs, and so perhaps these tests, inherit an ignored SIGINT.
+    heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, start_new_session=True, preexec_fn=heed
+    ) as process:
         wait_until(lambda: any(path.stat().st_size for path in device.tmp.glob("*/*")), 60)
         time.sleep(0.5)
         os.killpg(process.pid, signal.SIGINT)
