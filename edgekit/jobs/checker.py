@@ -96,7 +96,7 @@ class Checker:
             formats = (stock or recipe.to) if recipe.precision == "int8" else []
             floats = [self.build.plain_float(format, Path(folder)) for format in formats]
             names = [path.name for path in paths] + [f"float {format}" for format in formats]
-            profiles = profile_files(paths + floats, self.device, names=names, per_layer=True)
+            profiles = profile_files(paths + floats, self.device, names=names, per_layer=not recipe.fast)
         for file in report.files:
             file.profile = dict(zip(names, profiles, strict=True)).get(file.name)
         if report.reference and floats:

@@ -72,7 +72,7 @@ def export(
     chosen = chosen.with_options(
         **{"to": _listed(to), "precision": precision, "storage": storage, "strict": strict, "max_drop": max_drop},
         **{"input": input, "output": output, "cpu": _listed(cpu), "os": os, "prefix": prefix},
-        samples=FAST_SAMPLES if fast else None,
+        **({"fast": True, "samples": FAST_SAMPLES} if fast else {}),
     )
     _check_options(chosen, calib, metric)
     subject = open_subject(model, weights)

@@ -16,7 +16,7 @@ from edgekit.quantize.bias import correct_biases, layer_results
 from edgekit.quantize.executor import Executor
 from edgekit.quantize.formats import FORMATS
 from edgekit.quantize.precision import GATED_OPS, RESCALE_CYCLES, Plan, Planner, grid_voters
-from edgekit.quantize.ranges import Ranges, choose_ranges
+from edgekit.quantize.ranges import QUICK, THOROUGH, Ranges, choose_ranges
 from edgekit.quantize.recipe import Recipe
 from edgekit.quantize.statistics import Statistics
 from edgekit.quantize.weights import round_weights, shared_layers
@@ -49,7 +49,7 @@ class Quantizer:
     def simulate(self, plan: Plan) -> Graph:
         """The quantized graph, with every tensor still on the float model's own scale."""
         ranges = self._ranges(plan.float32, plan.gated, plan.price)
-        examples = self.statistics.examples
+        examples = () if self.recipe.fast else self.statistics.examples
         float_results = layer_results(self.graph, examples) if examples else {}
 
         def build(ranges: Ranges, with_weights: bool) -> Graph:
@@ -134,6 +134,7 @@ class Quantizer:
             pinned=[node.inputs[0] for node in shared_layers(graph)] + (ports if integer_ports else []),
             factor_costs=factor_costs,
             caution=caution,
+            search=QUICK if self.recipe.fast else THOROUGH,
             weight_levels=storage.levels(self.recipe.storage),
         )
 

@@ -59,14 +59,17 @@ class Planner:
     def ladder(self) -> list[Plan]:
         """The default plan, then ever more precise ones."""
         fastest = sum(self.rules.cycles(self.graph, node, True) + _NODE_CYCLES for node in self.graph.nodes)
-        plans = [self._cut(price / fastest, self.forced) for price in _PRICES]
-        # A cut takes neighbouring layers along to save conversions, and in a small model that may be all of them.
-        layers = {node.output: True for node in self.graph.nodes if node.kind is Kind.WEIGHTED}
-        narrow = [self._cut(price / fastest, layers | dict(self.forced)) for price in _PRICES[::4]]
-        default = min(
-            [*narrow, plans[0], *(plan for plan in plans if self._may_be_default(plan, plans[0]))],
-            key=lambda plan: _ERROR_WEIGHT * sqrt(self.error(plan)) + log(self.cycles(plan)),
-        )
+        plans = self._cuts(_PRICES / fastest, self.forced)
+
+        def demerit(plan: Plan) -> float:
+            return _ERROR_WEIGHT * sqrt(self.error(plan)) + log(self.cycles(plan))
+
+        allowed = [plans[0], *(plan for plan in plans if self._may_be_default(plan, plans[0]))]
+        if min(plans, key=demerit) not in allowed:
+            # A cut takes neighbouring layers along to save conversions, and in a small model that may be all of them.
+            layers = {node.output: True for node in self.graph.nodes if node.kind is Kind.WEIGHTED}
+            allowed += self._cuts(_PRICES[::4] / fastest, layers | dict(self.forced))
+        default = min(allowed, key=demerit)
         # Many prices give one plan. Its ranges work with the one at which the two terms balance.
         balance = 2 * sqrt(self.error(default) + 1e-12) / _ERROR_WEIGHT / self.cycles(default)
         ladder = [Plan(default.float32, default.gated, balance)]
@@ -121,6 +124,19 @@ class Planner:
             if later.op not in ("conv", "linear", *GATED_OPS) and any(x in reached[1:] for x in later.inputs):
                 reached.append(later.output)
         return [x for x in reached if x in self.plain.errors]
+
+    def _cuts(self, prices: np.ndarray, forced: Mapping[str, bool]) -> list[Plan]:
+        """Where two prices give one plan, so do all between, and those are left out."""
+
+        def between(low: int, first: Plan, high: int, last: Plan) -> list[Plan]:
+            if high - low < 2 or (first.float32, first.gated) == (last.float32, last.gated):
+                return []
+            middle = (low + high) // 2
+            plan = self._cut(float(prices[middle]), forced)
+            return [*between(low, first, middle, plan), plan, *between(middle, plan, high, last)]
+
+        first, last = (self._cut(float(price), forced) for price in prices[[0, -1]])
+        return [first, *between(0, first, len(prices) - 1, last), last]
 
     def _cut(self, price: float, forced: Mapping[str, bool]) -> Plan:
         gated = frozenset(

@@ -16,9 +16,6 @@ from edgekit.quantize.formats import FormatRules
 from edgekit.quantize.sharing import Sharing, find_sharing
 from edgekit.quantize.statistics import PROBE_LEVELS, Statistics
 
-_STRENGTHS = (0.0, 0.5, 0.75, 1.0)
-_REACHES = ((False, 1.0), (False, 1.25), (False, 1.6), (True, 1.0), (True, 1.3))
-"""Whether peaks are trimmed, and the margin around what is left."""
 _TRIM_COST = 1e-5
 """Trimming raises the worst error to lower the mean, which a gain smaller than this is not worth."""
 _TRIMS = np.geomspace(1, 0.18, 8)
@@ -27,6 +24,18 @@ _SMALLEST_FACTOR = 2.0**-9
 _HEADROOM_SHARE, _MOST_HEADROOM = 0.2, 2.0
 _SLACK = 0.05
 """Channels that matter little get more room than they were seen to need, for this share of extra noise."""
+
+
+@dataclass(frozen=True)
+class Search:
+    strengths: tuple[float, ...]
+    """Of equalization."""
+    reaches: tuple[tuple[bool, float], ...]
+    """Whether peaks are trimmed, and the margin around what is left."""
+
+
+THOROUGH = Search((0.0, 0.5, 0.75, 1.0), ((False, 1.0), (False, 1.25), (False, 1.6), (True, 1.0), (True, 1.3)))
+QUICK = Search((0.0, 0.75), ((False, 1.0), (False, 1.4)))
 
 
 @dataclass
@@ -114,6 +123,7 @@ def choose_ranges(
     factor_costs: Mapping[str, float] = {},
     weight_levels: int | None = None,
     caution: float = 1.0,
+    search: Search = THOROUGH,
 ) -> Ranges:
     """`factor_costs` prices, as output error, the extra operator that a tensor's factors would need.
 
@@ -131,7 +141,7 @@ def choose_ranges(
     for family in sharing.families:
         grids = _flatten(graph, statistics, sharing, family, copies, caution)
         extra = sum(factor_costs.get(x, 0.0) for grid in grids for x in grid.tensors)
-        chosen += zip(grids, *_best_designs(graph, rules, grids, layers, extra), strict=True)
+        chosen += zip(grids, *_best_designs(graph, rules, grids, layers, extra, search), strict=True)
 
     ranges = Ranges({}, {}, {})
     spare = _HEADROOM_SHARE * np.quantile([error.sum() for *_, error in chosen] or [0], 0.75)
@@ -194,17 +204,19 @@ def _best_designs(
     grids: list[_Grid],
     layers: "Mapping[str, list[_WeightNoise]]",
     factor_cost: float,
+    search: Search,
 ) -> tuple[list[_Design], list[np.ndarray]]:
     reaches = {
-        trim: [[grid.reach(folds, trim) for grid in grids] for folds in ([0], [1], [0, 1])] for trim in (False, True)
+        trim: [[grid.reach(folds, trim) for grid in grids] for folds in ([0], [1], [0, 1])]
+        for trim in dict(search.reaches)
     }
     candidates = []
-    for strength in _STRENGTHS if any(grid.factor_ids.any() for grid in grids) else (0.0,):
+    for strength in search.strengths if any(grid.factor_ids.any() for grid in grids) else (0.0,):
         fixed_cost = factor_cost if strength else 0.0
         for grid, design in zip(grids, _design(rules, grids, reaches[False][2], strength, 1.0), strict=True):
             for name, part in _parts(graph, grid):
                 fixed_cost += sum(layer.error(design.factor[part]) for layer in layers[name])
-        for trim, margin in _REACHES:
+        for trim, margin in search.reaches:
             errors = [np.zeros(len(grid.gain)) for grid in grids]
             for fold in range(2):
                 designs = _design(rules, grids, reaches[trim][fold], strength, margin)

@@ -16,7 +16,7 @@ Precision = Literal["int8", "float32"]
 InputType = Literal["float32", "uint8", "int8"]
 OutputType = Literal["float32", "int8"]
 
-FAST_SAMPLES = 48
+FAST_SAMPLES = 32
 _FAULTS = {"extra_forbidden": "is not a known key", "missing": "is missing"}
 
 
@@ -52,6 +52,8 @@ class Recipe(_Strict):
     max_drop: float | None = Field(default=None, ge=0)
     samples: int = Field(default=200, ge=2, le=10_000)
     """At most this many samples calibrate."""
+    fast: bool = False
+    """Tries few ranges, and corrects biases for the weights only."""
     seed: int = Field(default=0, ge=0)
     cpu: list[str] = []
     os: Literal["linux", "android"] = "linux"

@@ -22,6 +22,8 @@ _ACTIVATIONS = {
 }
 _SHORT_ROW = 8
 
+_MANY_PIXELS = 32
+
 
 @dataclass
 class Site:
@@ -210,6 +212,14 @@ def _slice(s: Site, axis: int, start: int, stop: int, step: int) -> Value:
     return s.b.reshape(s.b.operator(name, [x, *map(s.b.integers, operands)], s.result(tuple(shape)), options), s.shape)
 
 
+def _shuffle(b: Builder, x: Value, pixels: int, parts: tuple[int, int], inner: int) -> Value:
+    if pixels < _MANY_PIXELS:
+        return b.transpose(b.reshape(x, (pixels, *parts, inner)), (0, 2, 1, 3))
+    # That would swap a tiny matrix for every pixel. These two each swap one large one.
+    columns = b.transpose(b.reshape(x, (pixels * parts[0], parts[1], inner)), (1, 0, 2))
+    return b.transpose(b.reshape(columns, (parts[1], pixels, parts[0] * inner)), (1, 0, 2))
+
+
 def _gather(s: Site, axis: int) -> Value:
     x, indices = s.input(), s.graph[s.node.inputs[1]].data
     axis = s.axis(axis) if len(x.shape) == len(s.order) else axis
@@ -217,8 +227,7 @@ def _gather(s: Site, axis: int) -> Value:
     if indices is not None and indices.shape == (length,) and length > 1 and indices[1] and length % indices[1] == 0:
         parts = (length // int(indices[1]), int(indices[1]))
         if np.array_equal(indices, np.arange(length).reshape(parts).T.ravel()):  # a shuffle: XNNPACK has no GATHER
-            split = s.b.reshape(x, (prod(x.shape[:axis]), *parts, prod(x.shape[axis + 1 :])))
-            return s.b.reshape(s.b.transpose(split, (0, 2, 1, 3)), x.shape)
+            return s.b.reshape(_shuffle(s.b, x, prod(x.shape[:axis]), parts, prod(x.shape[axis + 1 :])), x.shape)
     return s.b.operator("GATHER", [x, s.layout.read(s.node.inputs[1])], s.result(), schema.GatherOptionsT(axis))
 
 

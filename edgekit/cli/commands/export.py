@@ -30,7 +30,7 @@ def export(
     output: Annotated[str | None, typer.Option(help="float32 or int8.", show_default="float32")] = None,
     max_drop: Annotated[float | None, typer.Option(help="Widen precision until at most these points are lost.")] = None,
     recipe: Annotated[Path | None, typer.Option(help="A TOML recipe. Options given here override it.")] = None,
-    fast: Annotated[bool, typer.Option("--fast", help="Calibrate on few samples.")] = False,
+    fast: Annotated[bool, typer.Option("--fast", help="Calibrate quickly, on few samples.")] = False,
     target: Target = "local",
     weights: Weights = None,
     input_shape: Annotated[

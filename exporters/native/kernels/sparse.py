@@ -18,7 +18,7 @@ from edgekit.exporters.native.memory import Buffer, Planes
 from edgekit.graph.quant import LANE_BUDGET, LANE_RUN
 
 _MOST_DENSITY = 0.45
-_LEAST_INPUTS = 96
+_LEAST_INPUTS = 64
 _TILE_BYTES = 28_000
 """Of turned input, which should stay in the first-level cache."""
 
@@ -52,16 +52,19 @@ class SparseConv(Kernel):
         turned = call.pointers[self.workspace]
         sums = code.at(turned, self.quads * line)
         epilogue, planes = Epilogue(call, cpu, self.ending), PlaneTable(call, self.source)
-        starts, quads, weights = self._lists()
+        # A longer run widens less often, but leaves more of its places empty.
+        options = {run: self._lists(run) for run in (LANE_RUN, 2)}
+        run = min(options, key=lambda run: len(options[run][1]) * (2 + 1 / run))
+        starts, quads, weights = options[run]
         index = I8 if self.quads <= 256 else I16
         tables = call.table(starts, "int32"), call.table(quads, f"uint{index.width}"), call.table(weights)
         initial = call.table(self.ending.target.spread(self.initial), "int32")
 
         def sum_channel(slot: Int) -> list[Value]:
             totals = [code.splat(code.read(I32, initial, slot * 4), cpu.lanes)] * self.vectors
-            for first in code.range(code.entry(tables[0], slot), code.entry(tables[0], slot + 1), LANE_RUN, totals):
+            for first in code.range(code.entry(tables[0], slot), code.entry(tables[0], slot + 1), run, totals):
                 blocks = []
-                for n in range(LANE_RUN):
+                for n in range(run):
                     quad = code.index(code.zext(code.read(index, tables[1], (first + n) * (index.width // 8)), I32))
                     weight = code.recast(code.splat(code.read(I32, tables[2], (first + n) * 4), cpu.lanes), I8)
                     blocks.append((code.at(turned, quad * line), weight))
@@ -91,33 +94,33 @@ class SparseConv(Kernel):
             for quad in range(count):
                 code.write(code.pick(words, range(quad, words.type.count, count)), end, n * size + quad * line)
 
-    def _lists(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _lists(self, run: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Where each lane's blocks start, and every block's quad and weights. Lists are padded to whole runs."""
         steps = find_steps(self.arithmetic, self.source, self.filter)
         quads = np.append(steps.planes * (self.cpu.lanes // 4) + steps.within // 4, 0)
         weights = np.pad(self.ending.target.spread(steps.weights), [(0, 0), (0, 0), (0, 1), (0, 0)])
         weights = weights.reshape(-1, *weights.shape[2:])
-        lists = [np.array(self._in_runs(blocks), int) for blocks in weights]
+        lists = [np.array(self._in_runs(blocks, run), int) for blocks in weights]
         chosen = np.concatenate([blocks[order] for blocks, order in zip(weights, lists, strict=True)])
         return np.cumsum([0, *map(len, lists)]), quads[np.concatenate(lists)], chosen
 
-    def _in_runs(self, blocks: np.ndarray) -> list[int]:
+    def _in_runs(self, blocks: np.ndarray, run: int) -> list[int]:
         """The non-zero blocks, each in the first run whose 16-bit lanes have room for it. −1 is a block of zeros."""
         used = np.flatnonzero(blocks.any(1)).tolist()
         if not self.arithmetic.dot.partial_registers:
-            return used + [-1] * (-len(used) % LANE_RUN)
+            return used + [-1] * (-len(used) % run)
         pairs = blocks[used].reshape(-1, 2, 2).astype(int)
         loads = np.concatenate([pairs.clip(min=0).sum(2), -pairs.clip(max=0).sum(2)], 1).tolist()
         found: list[tuple[list[int], list[int]]] = []
         for block, load in zip(used, loads, strict=True):
             for members, total in found[-8:]:
-                if len(members) < LANE_RUN and max(joined := [*map(int.__add__, total, load)]) <= LANE_BUDGET:
+                if len(members) < run and max(joined := [*map(int.__add__, total, load)]) <= LANE_BUDGET:
                     members.append(block)
                     total[:] = joined
                     break
             else:
                 found.append(([block], load))
-        return [block for members, _ in found for block in members + [-1] * (LANE_RUN - len(members))]
+        return [block for members, _ in found for block in members + [-1] * (run - len(members))]
 
 
 def _transposed(code: Code, rows: list[Value]) -> list[Value]:
