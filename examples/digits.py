@@ -37,5 +37,5 @@ report = edgekit.export(model, images[train], out, ["onnx", "tflite", "native"],
 rich.print(report)
 
 run = edgekit.load(f"{out}/model.tflite")
-print(f"\nThe last image is a {labels[-1]}, and model.tflite says {run(images[-1:]).argmax()}. See {out}/report.html.")
+print(f"\nThe last image shows {labels[-1]}, and model.tflite says {run(images[-1:]).argmax()}. See {out}/report.html.")
 sys.exit(0 if report.ok else 1)
