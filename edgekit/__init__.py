@@ -15,7 +15,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 __version__ = "0.1.0"
 
-_JOBS = ("export", "validate", "profile", "inspect", "doctor", "train", "distill", "prune")
+_JOBS = ("export", "validate", "profile", "inspect", "doctor", "train", "distill", "prune", "optimize", "search")
 _HOMES = {name: f"edgekit.jobs.{name}" for name in _JOBS} | {
     "load": "edgekit.runtimes.load",
     "Recipe": "edgekit.quantize.recipe",

@@ -1,4 +1,4 @@
-"""Progress bars on standard error, drawn only on a terminal."""
+"""Progress on standard error. Bars are drawn only on a terminal."""
 
 from collections.abc import Iterable
 from typing import TypeVar
@@ -16,3 +16,8 @@ def track(steps: Iterable[T], description: str, total: int | None = None) -> Ite
     if not console.is_terminal:
         return steps
     return rich_track(steps, escape(description), total=total, console=console, transient=True)
+
+
+def say(text: str) -> None:
+    """One line of progress, also where there is no terminal."""
+    console.print(text, markup=False, highlight=False, soft_wrap=True)

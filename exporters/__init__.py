@@ -11,10 +11,6 @@ FILE_NAMES: dict[Format, str] = {"onnx": "model.onnx", "tflite": "model.tflite",
 
 def write_model(graph: Graph, manifest: Manifest, folder: Path) -> Path:
     """Write the manifest's format into `folder`, and return the file that a runtime loads."""
-    exporter = importlib.import_module(f"{__name__}.{manifest.format}")
     path = folder / FILE_NAMES[manifest.format]
-    if hasattr(exporter, "write_beside"):
-        exporter.write_beside(graph, manifest, path)
-    else:
-        path.write_bytes(exporter.write(graph, manifest))
+    importlib.import_module(f"{__name__}.{manifest.format}").write(graph, manifest, path)
     return path

@@ -7,6 +7,7 @@ import pytest
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # test workers already fill the cores
 
 import edgekit  # noqa: F401  (switches telemetry off before any test imports a runtime)
+from support import devices
 
 
 @pytest.fixture(scope="session")
@@ -22,3 +23,27 @@ def seeded_torch():
     """Layers that a test builds get the same weights on every run."""
     if torch := sys.modules.get("torch"):
         torch.manual_seed(0)
+
+
+@pytest.fixture
+def device(tmp_path):
+    device = devices.Device(tmp_path / "device")
+    yield device
+    device.assert_clean()  # whatever a test did, it holds
+
+
+@pytest.fixture
+def ssh(tmp_path, device, monkeypatch):
+    """`ssh://device` reaches `device`, which has a Python with the runtimes."""
+    device.install_python([sys.executable])
+    with devices.ssh_server(tmp_path, device) as port:
+        monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
+        yield port
+
+
+@pytest.fixture
+def adb(tmp_path, device, monkeypatch):
+    """`adb://phone1` reaches `device`."""
+    devices.write_adb(tmp_path, device)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.setenv("EDGEKIT_BENCHMARK_MODEL", str(devices.write_benchmark_model(tmp_path / "benchmark_model")))

@@ -33,9 +33,10 @@ class GhostBottleneck(nn.Module):
         stride: int = 1,
         kernel: int = 3,
         squeeze_excite: bool = False,
+        act: Activation = nn.ReLU,
     ) -> None:
         super().__init__()
-        self.expand = GhostModule(in_channels, hidden)
+        self.expand = GhostModule(in_channels, hidden, act)
         self.depthwise = depthwise(hidden, kernel, stride) if stride > 1 else nn.Identity()
         self.se = SqueezeExcite(hidden, round_channels(hidden / 4, 4)) if squeeze_excite else nn.Identity()
         self.project = GhostModule(hidden, out_channels, act=None)

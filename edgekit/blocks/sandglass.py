@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor, nn
 
-from edgekit.blocks.basic import ConvNorm, depthwise, round_channels
+from edgekit.blocks.basic import Activation, ConvNorm, depthwise, round_channels
 
 
 class SandGlass(nn.Module):
@@ -21,6 +21,8 @@ class SandGlass(nn.Module):
         reduction: int = 6,
         first_depthwise: bool = True,
         last_depthwise: bool = True,
+        kernel: int = 3,
+        act: Activation = nn.ReLU6,
     ) -> None:
         super().__init__()
         if stride != 1 and not last_depthwise:
@@ -28,10 +30,10 @@ class SandGlass(nn.Module):
         hidden = in_channels // reduction
         if hidden < out_channels / 6:
             hidden = round_channels(math.ceil(out_channels / 6), 16)
-        self.first = depthwise(in_channels, act=nn.ReLU6) if first_depthwise else nn.Identity()
+        self.first = depthwise(in_channels, kernel, act=act) if first_depthwise else nn.Identity()
         self.reduce = ConvNorm(in_channels, hidden)
-        self.expand = ConvNorm(hidden, out_channels, act=nn.ReLU6)
-        self.last = depthwise(out_channels, stride=stride) if last_depthwise else nn.Identity()
+        self.expand = ConvNorm(hidden, out_channels, act=act)
+        self.last = depthwise(out_channels, kernel, stride) if last_depthwise else nn.Identity()
         self.residual = stride == 1 and in_channels == out_channels
 
     def forward(self, x: Tensor) -> Tensor:

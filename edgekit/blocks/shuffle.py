@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from edgekit.blocks.basic import ConvNorm, depthwise
+from edgekit.blocks.basic import Activation, ConvNorm, depthwise
 
 
 def channel_shuffle(x: Tensor, groups: int) -> Tensor:
@@ -40,18 +40,27 @@ class ShuffleUnitV1(nn.Module):
 class ShuffleUnitV2(nn.Module):
     """Transforms half the channels and shuffles them with the rest. With stride 2, both branches see all of them."""
 
-    def __init__(self, in_channels: int, out_channels: int, stride: int = 1) -> None:
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        stride: int = 1,
+        kernel: int = 3,
+        act: Activation = nn.ReLU,
+        hidden: int | None = None,
+    ) -> None:
         super().__init__()
         if out_channels % 2 or (stride == 1 and in_channels != out_channels):
             raise ValueError("a ShuffleNet V2 unit needs an even width, and keeps it at stride 1")
         half = out_channels // 2
+        hidden = hidden or half
         self.side = None
         if stride > 1:
-            self.side = nn.Sequential(depthwise(in_channels, stride=stride), ConvNorm(in_channels, half, act=nn.ReLU))
+            self.side = nn.Sequential(depthwise(in_channels, kernel, stride), ConvNorm(in_channels, half, act=act))
         self.main = nn.Sequential(
-            ConvNorm(in_channels if stride > 1 else half, half, act=nn.ReLU),
-            depthwise(half, stride=stride),
-            ConvNorm(half, half, act=nn.ReLU),
+            ConvNorm(in_channels if stride > 1 else half, hidden, act=act),
+            depthwise(hidden, kernel, stride),
+            ConvNorm(hidden, half, act=act),
         )
 
     def forward(self, x: Tensor) -> Tensor:

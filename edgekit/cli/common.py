@@ -23,6 +23,10 @@ Model = Annotated[
     ),
 ]
 Target = Annotated[str, typer.Option(help="Where files run: local, ssh://HOST, adb://SERIAL or qemu:CPU.")]
+Files = Annotated[
+    list[Path], typer.Argument(metavar="FILE...", help="ONNX, TFLite or native files, or an export's folder.")
+]
+OneFormat = Annotated[str, typer.Option(help="One of onnx, tflite, native.")]
 Weights = Annotated[Path | None, typer.Option(help="A safetensors file or state dict to load into the model.")]
 InputShape = Annotated[str | None, typer.Option(help="One sample's shape, such as 3x224x224.")]
 

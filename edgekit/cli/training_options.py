@@ -22,6 +22,7 @@ Trainable = Annotated[
 ]
 Out = Annotated[Path, typer.Option("--out", "-o", help="The checkpoint: a .safetensors file, or a folder for one.")]
 Val = Annotated[Path | None, typer.Option(help="Labelled data to report on. It steers nothing.")]
+Labels = Annotated[Path | None, typer.Option(help="A text file with one class name on each line.")]
 
 Weights = Annotated[Path | None, _option("Model", "Start from these weights: safetensors or a state dict.")]
 Scratch = Annotated[bool, typer.Option("--scratch", help="Start from random weights.", rich_help_panel="Model")]

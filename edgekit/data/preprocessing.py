@@ -1,12 +1,16 @@
 """How an image becomes a model's input."""
 
-from typing import Annotated, Literal, Self
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from PIL import Image
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, model_validator
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, ValidationError, model_validator
 
 from edgekit.data.decode import COLOUR_MODES, fit_image, normalize_pixels
+from edgekit.data.labels import read_text
 from edgekit.errors import InputError
 
 Side = Annotated[int, Field(gt=0, le=12_000)]
@@ -34,6 +38,20 @@ class Preprocessing(BaseModel):
         if self.resize is not None and self.resize < min(self.size):
             raise ValueError(f"resize {self.resize} is smaller than the crop {self.size}")
         return self
+
+    @classmethod
+    def checked(cls, fields: Mapping[str, Any] | str, source: object) -> Self:
+        """From fields or JSON. A fault is put down to `source`."""
+        try:
+            return cls.model_validate_json(fields) if isinstance(fields, str) else cls.model_validate(fields)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise InputError(f"{' '.join(map(str, (source, *problem['loc'])))}: {problem['msg']}") from error
+
+    @classmethod
+    def of(cls, given: "str | PathLike[str] | Self") -> Self:
+        """A job's `preprocessing` option."""
+        return cls.checked(read_text(Path(given)), given) if isinstance(given, str | PathLike) else given
 
     @classmethod
     def unit_range(cls, channels: int, height: int, width: int) -> Self:

@@ -4,15 +4,20 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from edgekit.data import Preprocessing
+from edgekit.data import IndexedData, Preprocessing
+from edgekit.errors import InputError
 from edgekit.exporters import write_model
 from edgekit.graph import Graph
+from edgekit.jobs.compare import looks_like_classifier
+from edgekit.jobs.subject import Subject
 from edgekit.manifest import Format, Manifest, Port
 from edgekit.quantize import ports, storage
 from edgekit.quantize.pipeline import Quantizer
+from edgekit.quantize.precision import Plan
 from edgekit.quantize.recipe import Recipe, ResolvedPlan
 from edgekit.quantize.statistics import Statistics
 from edgekit.report.schema import LayerError
+from edgekit.runtimes.targets import Target
 
 Refine = Callable[[Graph], Graph]
 """Improves a quantized graph's weights, as quantization-aware training does. It must keep the grids."""
@@ -53,7 +58,9 @@ class Build:
         """The float file that others are timed against."""
         return write_model(self.graph, self._manifest(self.graph, format, Recipe(precision="float32")), folder)
 
-    def file(self, format: Format, folder: Path, within_budget: Callable[[Path], bool] | None = None) -> Built:
+    def file(
+        self, format: Format, folder: Path, within_budget: Callable[[Path], bool] | None = None, by_layer: bool = True
+    ) -> Built:
         """With `within_budget`, precision widens until that holds or no wider plan is left."""
         if self.recipe.precision == "float32":
             graph = self.graph
@@ -61,18 +68,20 @@ class Build:
                 graph = storage.store_float_layers(graph, self.statistics, self.recipe.storage)
             return self._write(self._with_pixels(graph), format, folder)
 
-        assert self.statistics is not None
-        quantizer = Quantizer(self.graph, self.statistics, format, self.recipe)
+        quantizer = self.quantizer(format)
         plans = quantizer.plans()
         for plan in plans:
             graph = quantizer.simulate(plan)
             graph = quantizer.lower(self._with_pixels(self.refine(graph) if self.refine else graph))
-            built = self._write(self._with_codes(graph, self.statistics), format, folder)
+            built = self._write(self._with_codes(graph, quantizer.statistics), format, folder)
             if within_budget is None or plan is plans[-1] or within_budget(built.runnable):
                 break
-        built.plan = ResolvedPlan(float32=sorted(plan.float32), gated=sorted(plan.gated), price=plan.price)
-        built.layers = quantizer.layer_errors(plan)
+        built.plan, built.layers = resolved(plan), quantizer.layer_errors(plan) if by_layer else []
         return built
+
+    def quantizer(self, format: Format) -> Quantizer:
+        assert self.statistics is not None
+        return Quantizer(self.graph, self.statistics, format, self.recipe)
 
     def _with_pixels(self, graph: Graph) -> Graph:
         if self.recipe.input != "uint8":
@@ -122,3 +131,25 @@ class Build:
             cpus=self.recipe.cpu if format == "native" else [],
             os=self.recipe.os,
         )
+
+
+def resolved(plan: Plan) -> ResolvedPlan:
+    return ResolvedPlan(float32=sorted(plan.float32), gated=sorted(plan.gated), price=plan.price)
+
+
+def prepare(subject: Subject, samples: IndexedData, recipe: Recipe, device: Target) -> Build:
+    """Capture the model, once it is certain that the target can run the recipe's formats."""
+    for format in recipe.to:
+        device.runtime(format)
+    if "native" in recipe.to and not recipe.cpu:
+        if (own := device.cpu().native_cpu) is None:
+            raise InputError(f"there is no native code for the CPU of {device.name}")
+        recipe = recipe.with_options(cpu=[own])
+    graph = subject.graph(samples.take(slice(1)).inputs)
+    if recipe.input == "uint8" and subject.preprocessing is None:
+        raise InputError("--input uint8 needs a model that takes one image, and its preprocessing")
+    shapes = [graph[x].shape for x in graph.outputs.values()]
+    labels = subject.labels
+    if labels and looks_like_classifier(shapes) and len(labels) != shapes[0][1]:
+        raise InputError(f"there are {len(labels)} class names for the model's {shapes[0][1]} outputs")
+    return Build(subject.name, graph, recipe, subject.preprocessing, labels)

@@ -9,7 +9,7 @@ from typing import Any
 
 from edgekit.data import Data, IndexedData
 from edgekit.jobs.build import Build, Built
-from edgekit.jobs.compare import compare, file_inputs, judge, looks_like_classifier
+from edgekit.jobs.compare import Reference, compare, file_inputs, judge, looks_like_classifier
 from edgekit.jobs.reference import describe_file
 from edgekit.jobs.subject import Subject
 from edgekit.report.accuracy import Accuracy
@@ -32,24 +32,26 @@ class Checker:
     build: Build
     device: Target
     metric: Metric | None
+    original: Build | None = None
+    """Where `build` is of a changed model, that of `subject` itself."""
 
     def __post_init__(self) -> None:
         shapes = [self.build.graph[x].shape for x in self.build.graph.outputs.values()]
         self.classes = shapes[0][1] if looks_like_classifier(shapes) else None
         self._max_drop = self.build.recipe.max_drop
-        self._float_score = self.metric(self._run_float) if self.metric else 0.0
+        self.float_score = self.metric(self._run_float) if self.metric else 0.0
 
     def within_budget(self, path: Path, samples: IndexedData) -> bool:
         assert self._max_drop is not None
         if self.metric:
-            return self._metric_drop(path) <= self._max_drop
+            return self.metric_drop(path) <= self._max_drop
         accuracy = self._compare([path], samples)[1][path.name]
         # Other samples will judge the file, so it must hold with about one standard error to spare.
         spare = (accuracy.drop_interval[1] - (accuracy.drop or 0)) / 2 if accuracy.drop_interval else 0
         return not judge(path.name, accuracy, self._max_drop - spare)
 
-    def report(self, built: list[Built], data: Data) -> Report:
-        own, accuracies = self._compare([each.runnable for each in built], data)
+    def report(self, built: list[Built], data: Data, reference: Reference | None = None) -> Report:
+        own, accuracies = self._compare([each.runnable for each in built], data, reference)
         report = Report(model=self.subject.name, target=self.device.name, cpu=self.device.cpu())
         report.reference = self.subject.describe().model_copy(update={"accuracy": own})
         for each in built:
@@ -69,22 +71,25 @@ class Checker:
     def _failures(self, path: Path, accuracy: Accuracy, notes: list[str]) -> list[str]:
         recipe = self.build.recipe
         failures = judge(path.name, accuracy, None if self.metric else self._max_drop)
-        if recipe.precision == "float32" and not recipe.storage and recipe.input == "float32":
+        if recipe.precision == "float32" and not recipe.storage and recipe.input == "float32" and not self.original:
             inexact = [output for output in accuracy.outputs if output.snr_db < _FLOAT_SNR_DB]
             failures += [f"{path.name}: `{o.name}` differs from PyTorch's by up to {o.max_abs:.3g}" for o in inexact]
         if self.metric and self._max_drop is not None:
-            drop = self._metric_drop(path)
-            finding = f"{path.name}: your metric drops by {drop:.3g} points from {self._float_score:.4g}"
+            drop = self.metric_drop(path)
+            finding = f"{path.name}: your metric drops by {drop:.3g} points from {self.float_score:.4g}"
             if drop <= self._max_drop:
                 notes.append(f"{finding}, on the data that chose its precision")
             else:
                 failures.append(f"{finding}, more than the {self._max_drop:g} allowed")
         return failures
 
-    def _compare(self, paths: list[Path], data: Data) -> tuple[Accuracy, dict[str, Accuracy]]:
+    def _compare(
+        self, paths: list[Path], data: Data, reference: Reference | None = None
+    ) -> tuple[Accuracy, dict[str, Accuracy]]:
+        reference = reference or self.subject.predict
         with ExitStack() as stack:
             runs = {path.name: stack.enter_context(self.device.open(path)) for path in paths}
-            return compare(runs, data, self.subject.predict, classifier=bool(self.classes), labels=self.build.labels)
+            return compare(runs, data, reference, classifier=bool(self.classes), labels=self.build.labels)
 
     def _time(self, paths: list[Path], report: Report) -> None:
         """int8 files take turns with float files of the same formats, which are then deleted."""
@@ -94,7 +99,7 @@ class Checker:
         stock = [format for format in recipe.to if format != "native"]
         with tempfile.TemporaryDirectory() as folder:
             formats = (stock or recipe.to) if recipe.precision == "int8" else []
-            floats = [self.build.plain_float(format, Path(folder)) for format in formats]
+            floats = [(self.original or self.build).plain_float(format, Path(folder)) for format in formats]
             names = [path.name for path in paths] + [f"float {format}" for format in formats]
             profiles = profile_files(paths + floats, self.device, names=names, per_layer=not recipe.fast)
         for file in report.files:
@@ -107,10 +112,10 @@ class Checker:
     def _run_float(self, *inputs: Any) -> Any:
         return nest(self.build.graph.structure, self.subject.predict(inputs))
 
-    def _metric_drop(self, path: Path) -> float:
+    def metric_drop(self, path: Path) -> float:
         assert self.metric is not None
         with self.device.open(path) as run:
-            return self._float_score - self.metric(lambda *inputs: run(*file_inputs(run.manifest, inputs, None)))
+            return self.float_score - self.metric(lambda *inputs: run(*file_inputs(run.manifest, inputs, None)))
 
 
 def _worst_layers(file: FileReport) -> list[str]:

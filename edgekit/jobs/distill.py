@@ -6,15 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional
+from torch import nn
 
-from edgekit.data import IndexedData, Preprocessing
 from edgekit.errors import InputError
 from edgekit.models import resolve
 from edgekit.models.card import card_of
 from edgekit.models.untrained import seeded
 from edgekit.training import Distillation
+from edgekit.training.distillation import feed_from
 from edgekit.training.run import FINE_TUNING, FROM_SCRATCH, Run, Training, hold_out, plan
 from edgekit.training.setup import Learner, Model, count_classes, open_indexed
 
@@ -61,7 +60,7 @@ def distill(
         preprocessing = card_of(student.module).preprocessing or card_of(teachers[0]).preprocessing
         opened = open_indexed(data, stack, preprocessing, classes)
         for each in teachers:
-            _feed_from(each, opened)
+            feed_from(each, opened)
         count = count_classes(teachers[0], opened)
         if opened.labels is not None and opened.labels.max() >= count:
             raise InputError(f"{opened.source} has more classes than the teacher's {count}")
@@ -119,24 +118,3 @@ def _open_teachers(models: list[Model]) -> tuple[list[nn.Module], list[str] | No
     if any(labels != named[0] for labels in named):
         raise InputError("the teachers have different classes")
     return [source.module for source in sources], named[0] if named else None
-
-
-def _feed_from(teacher: nn.Module, data: IndexedData) -> None:
-    """Let `teacher` take images prepared for the student, whose size, channels and normalization may differ."""
-    given, wanted = data.preprocessing, card_of(teacher).preprocessing
-    if given is None or wanted is None or given == wanted:
-        return
-
-    def convert(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
-        mean, std = _statistics(given, inputs[0])
-        pixels = inputs[0] * std + mean
-        if given.channels != wanted.channels:
-            pixels = pixels[:, :3].mean(1, keepdim=True)  # grey, which broadcasts to any number of channels
-        mean, std = _statistics(wanted, pixels)
-        return (functional.interpolate(pixels, wanted.size, mode="bilinear", antialias=True) - mean) / std
-
-    teacher.register_forward_pre_hook(convert)
-
-
-def _statistics(preprocessing: Preprocessing, like: Tensor) -> Tensor:
-    return like.new_tensor([preprocessing.mean, preprocessing.std])[:, :, None, None]

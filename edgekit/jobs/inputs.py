@@ -3,15 +3,11 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
-
-from pydantic import ValidationError
 
 from edgekit.capture import limits
 from edgekit.capture.stored import InputSpec
 from edgekit.data import Preprocessing
-from edgekit.data.labels import read_text
 from edgekit.errors import InputError
 from edgekit.jobs.subject import Subject
 from edgekit.models.card import for_channels
@@ -67,21 +63,15 @@ def fitted(preprocessing: Preprocessing, shape: tuple[int, int, int]) -> Preproc
 def set_preprocessing(subject: Subject, given: PathLike | Preprocessing | None, **changes: Any) -> None:
     """`changes` are fields of `Preprocessing`. Those that are None stay as they are."""
     changes = {field: value for field, value in changes.items() if value is not None}
-    try:
-        if given is not None:
-            is_file = not isinstance(given, Preprocessing)
-            subject.preprocessing = Preprocessing.model_validate_json(read_text(Path(given))) if is_file else given  # type: ignore[arg-type, assignment]
-        if not changes:
-            return
-        base = subject.preprocessing or fitted(Preprocessing(), subject.image_shape or Preprocessing().shape)
-        changes |= {field: _per_channel(field, changes[field], base.channels) for field in {"mean", "std"} & {*changes}}
-        changes |= {"resize": None} if changes.get("resize") == 0 else {}
-        assumed = subject.preprocessing is None
-        subject.preprocessing = Preprocessing.model_validate(base.model_dump() | changes)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        where = " ".join(map(str, (given if not changes else "the preprocessing", *problem["loc"])))
-        raise InputError(f"{where}: {problem['msg']}") from error
+    if given is not None:
+        subject.preprocessing = Preprocessing.of(given)
+    if not changes:
+        return
+    base = subject.preprocessing or fitted(Preprocessing(), subject.image_shape or Preprocessing().shape)
+    changes |= {field: _per_channel(field, changes[field], base.channels) for field in {"mean", "std"} & {*changes}}
+    changes |= {"resize": None} if changes.get("resize") == 0 else {}
+    assumed = subject.preprocessing is None
+    subject.preprocessing = Preprocessing.checked(base.model_dump() | changes, "the preprocessing")
     if assumed:
         subject.notes.append(f"images get ImageNet's preprocessing where no option says else: {subject.preprocessing}")
 

@@ -1,10 +1,9 @@
 """Time files side by side, here or on a device."""
 
-import os
 from collections.abc import Sequence
 
 from edgekit.errors import InputError
-from edgekit.jobs.reference import describe_file
+from edgekit.jobs.reference import describe_file, model_files
 from edgekit.report.schema import Report
 from edgekit.report.write import write_report
 from edgekit.runtimes.load import check_threads, read_manifest
@@ -29,9 +28,7 @@ def profile(
     `cores` pins the runtimes, as `[2, 3]` or `"2-3"`. `scaling` also measures throughput at other thread counts.
     `timeout` is how many seconds the target may take over one step. `out` gets `report.json` and `report.html`.
     """
-    paths = [files] if isinstance(files, str | os.PathLike) else list(files)
-    if not paths:
-        raise InputError("there is no file to profile")
+    paths = model_files(files)
     if not 0 < seconds <= 3600:
         raise InputError(f"seconds must be above 0 and at most 3600, not {seconds}")
     check_threads(threads)

@@ -1,4 +1,4 @@
-"""What `validate` compares files with: the PyTorch model, or another exported file."""
+"""The files that a job is given, and what `validate` compares them with: the PyTorch model, or another file."""
 
 import os
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ from typing import Any
 
 from edgekit.data import Preprocessing
 from edgekit.errors import InputError
+from edgekit.exporters import FILE_NAMES
 from edgekit.jobs.compare import Reference, file_inputs
 from edgekit.manifest import Manifest
 from edgekit.report.schema import FileReport
@@ -22,6 +23,16 @@ class OpenReference:
     preprocessing: Preprocessing | None
     labels: list[str] | None
     notes: list[str] = field(default_factory=list)
+
+
+def model_files(given: PathLike | Sequence[PathLike]) -> list[PathLike]:
+    """A folder stands for the models that an export wrote into it."""
+    paths: list[PathLike] = []
+    for path in [given] if isinstance(given, str | os.PathLike) else given:
+        paths += [Path(path, name) for name in FILE_NAMES.values() if Path(path, name).is_file()] or [path]
+    if not paths:
+        raise InputError("there is no file to run")
+    return paths
 
 
 def describe_file(name: str, path: PathLike, manifest: Manifest) -> FileReport:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice
 from os import PathLike
+from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -18,6 +19,7 @@ from edgekit.errors import InputError
 from edgekit.graph import Shape
 from edgekit.jobs.inputs import InputShape, declare_inputs, fitted
 from edgekit.jobs.subject import Subject
+from edgekit.models import settle
 from edgekit.quantize.recipe import Recipe
 
 _HELD_BACK_SHARE = 5
@@ -90,11 +92,31 @@ def stand_in(subject: Subject, input_shape: InputShape = None) -> Data:
     return IndexedData("seeded noise", arrays)
 
 
+def open_val(subject: Subject, source: Any, classes: int | None, like: Data) -> Data | None:
+    if source is None:
+        return None
+    data = open_for(subject, source, "test", classes)
+    data.check_shapes(like.sample_shapes)
+    return data
+
+
 @contextmanager
 def split_samples(data: Data, recipe: Recipe, choose: bool) -> Iterator[Samples]:
-    parts = 2 if choose else 1
-    with spool(data, recipe.samples + parts * _MOST_HELD_BACK, recipe.seed) as sample:
+    parts, most = 2 if choose or recipe.held_back else 1, recipe.held_back or _MOST_HELD_BACK
+    with spool(data, recipe.samples + parts * most, recipe.seed) as sample:
         if len(sample) < 1 + parts:
             raise InputError(f"{data.source} has {len(sample)} sample(s): calibrating and checking need {1 + parts}")
-        held = int(np.clip(len(sample) // _HELD_BACK_SHARE, 1, _MOST_HELD_BACK))
+        share = (len(sample) - recipe.samples) // parts if recipe.held_back else 0
+        held = int(np.clip(max(len(sample) // _HELD_BACK_SHARE, share), 1, most))
         yield Samples(sample[parts * held :][: recipe.samples], sample[held : parts * held], sample[:held])
+
+
+def settle_if_random(subject: Subject, model: Any, samples: Samples) -> None:
+    """Only for a model that was given by name. The user's own stays as it is."""
+    if subject.random_weights and isinstance(model, str) and not Path(model.rpartition(":")[0] or model).exists():
+        settle(subject.module, (batch.inputs for batch in samples.calibrating[:32].batches(16)))
+
+
+def checked_on(samples: Samples, calib: Any) -> str:
+    source = "seeded noise" if calib is None else "calibration samples that were held back"
+    return f"checked on {len(samples.checking)} {source}; --val checks on your own data"

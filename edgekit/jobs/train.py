@@ -23,7 +23,7 @@ METHODS: dict[str, dict[str, Any]] = {
     "float": {},
     "adder": {"optimizer": "sgd", "lr": 0.1, "weight_decay": 5e-4},  # the paper's, for which its η is chosen
     "binary": {"weight_decay": 0},  # decay would only make signs flip more often
-    "binary-stochastic": {"weight_decay": 0, "lr": 0.1},  # the draws are noise until weights reach their bounds
+    "binary-stochastic": {"weight_decay": 0, "lr": 0.03},  # the draws are noise until weights reach their bounds
 }
 
 

@@ -1,18 +1,13 @@
 """Measure files on data, against its labels and against the float model."""
 
-import os
 from collections.abc import Sequence
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from edgekit.data import Data, Preprocessing, open_data, read_labels
-from edgekit.data.labels import read_text
 from edgekit.errors import InputError
 from edgekit.jobs.compare import check_max_drop, compare, judge, looks_like_classifier
-from edgekit.jobs.reference import OpenReference, describe_file, open_reference
+from edgekit.jobs.reference import OpenReference, describe_file, model_files, open_reference
 from edgekit.manifest import Manifest
 from edgekit.report.accuracy import Accuracy
 from edgekit.report.schema import Report
@@ -39,9 +34,7 @@ def validate(
     `reference` is a MODEL, a module or another exported file; `weights` go with it. `labels` and `preprocessing`
     replace what the files store. `out` gets `report.json` and `report.html`.
     """
-    paths = [files] if isinstance(files, str | os.PathLike) else list(files)
-    if not paths:
-        raise InputError("there is no file to validate")
+    paths = model_files(files)
     check_max_drop(max_drop)
     if reference is None and (max_drop is not None or weights is not None):
         raise InputError("--max-drop and --weights need --reference: the float model that a drop is measured from")
@@ -99,17 +92,10 @@ def _stored(manifests: dict[str, Manifest], field: str) -> Any:
 def _preprocessing(
     given: PathLike | Preprocessing | None, manifests: dict[str, Manifest], original: OpenReference | None
 ) -> Preprocessing | None:
-    if isinstance(given, Preprocessing):
-        return given
-    try:
-        if given is not None:
-            return Preprocessing.model_validate_json(read_text(Path(given)))
-        if stored := _stored(manifests, "preprocessing"):
-            return Preprocessing.model_validate(stored)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        where = " ".join(map(str, (given or "the stored preprocessing", *problem["loc"])))
-        raise InputError(f"{where}: {problem['msg']}") from error
+    if given is not None:
+        return Preprocessing.of(given)
+    if stored := _stored(manifests, "preprocessing"):
+        return Preprocessing.checked(stored, "the stored preprocessing")
     return original.preprocessing if original else None
 
 

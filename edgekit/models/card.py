@@ -4,6 +4,7 @@ from pydantic import BaseModel, ConfigDict
 from torch import nn
 
 from edgekit.data import Preprocessing
+from edgekit.models.architecture import Architecture
 from edgekit.models.edits import Edit
 
 
@@ -18,6 +19,8 @@ class Origin(BaseModel):
     num_classes: int | None = None
     in_channels: int | None = None
     """The three numbers apply to zoo names only."""
+    architecture: Architecture | None = None
+    """What `search` found. It is built in place of `model`, which is then only a name."""
 
 
 class Card(BaseModel):

@@ -98,6 +98,10 @@ def build(origin: Origin, pretrained: bool, seed: int = 0) -> nn.Module:
     if prefix.endswith(".py"):
         return foreign.from_file(Path(prefix), name)
     with seeded(seed):
+        if origin.architecture:
+            module = origin.architecture.build()
+            update_card(module, name=origin.model, origin=origin)
+            return module
         if prefix == "timm":
             return foreign.from_timm(name, pretrained)
         if prefix == "torchvision":

@@ -21,6 +21,14 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
+def forget(module: nn.Module, seed: int) -> None:
+    """Give every layer fresh random weights, in place."""
+    with seeded(seed):
+        for layer in module.modules():
+            if reset := getattr(layer, "reset_parameters", None):
+                reset()
+
+
 def _digest(module: nn.Module) -> str:
     last = [parameter for parameter in module.parameters() if parameter.ndim > 1][-1:]
     return hashlib.sha256(b"".join(p.detach().float().cpu().numpy().tobytes() for p in last)).hexdigest()

@@ -9,10 +9,9 @@ from edgekit.quantize.statistics import Statistics
 _WIDTHS = (1, 2, 3, 4, 5, 6, 8)  # seven bits would save too little to be worth decoding
 
 
-def allocate(graph: Graph, layers: list[Node], statistics: Statistics, mean_bits: float) -> dict[str, int]:
+def allocate(graph: Graph, sizes: dict[str, int], statistics: Statistics, mean_bits: float) -> dict[str, int]:
     """Bits for each layer, with the least error at the output. Each step goes where it removes most error per byte."""
-    sizes = {node.output: np.count_nonzero(graph[node.inputs[1]].values) for node in layers}
-    errors = {node.output: _sensitivity(graph, node, statistics) for node in layers}
+    errors = {node.output: _sensitivity(graph, node, statistics) for node in graph.nodes if node.output in sizes}
     bits = dict.fromkeys(sizes, _WIDTHS[0])
     spare = (mean_bits - _WIDTHS[0]) * sum(sizes.values())
     while True:

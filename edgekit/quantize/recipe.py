@@ -3,6 +3,7 @@
 import tomllib
 from fnmatch import fnmatchcase
 from os import PathLike
+from os.path import relpath
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -16,7 +17,7 @@ Precision = Literal["int8", "float32"]
 InputType = Literal["float32", "uint8", "int8"]
 OutputType = Literal["float32", "int8"]
 
-FAST_SAMPLES = 32
+_FAST_SAMPLES = 32
 _FAULTS = {"extra_forbidden": "is not a known key", "missing": "is missing"}
 
 
@@ -41,8 +42,14 @@ class ResolvedPlan(_Strict):
     price: float = Field(gt=0)
 
 
+FASTEST = ResolvedPlan(price=1.0)
+"""Int8 wherever there is a kernel for it, and no operator spent on accuracy."""
+
+
 class Recipe(_Strict):
     version: Literal[1] = 1
+    weights: str | None = None
+    """A checkpoint whose edits and weights the model gets first. In a file, the path starts from the file's folder."""
     to: list[Format] = Field(default=["onnx", "tflite"], min_length=1)
     precision: Precision = "int8"
     storage: str | None = None
@@ -52,6 +59,8 @@ class Recipe(_Strict):
     max_drop: float | None = Field(default=None, ge=0)
     samples: int = Field(default=200, ge=2, le=10_000)
     """At most this many samples calibrate."""
+    held_back: int | None = Field(default=None, ge=1, le=10_000)
+    """At most this many samples check, and as many again choose, whether or not there is a choice to make."""
     fast: bool = False
     """Tries few ranges, and corrects biases for the weights only."""
     seed: int = Field(default=0, ge=0)
@@ -70,14 +79,24 @@ class Recipe(_Strict):
             raise InputError(f"cannot read the recipe {path}: {error}") from error
         if not fields:
             raise InputError(f"the recipe {path} is empty")
-        return cls._checked(fields, f"the recipe {path}")
+        recipe = cls._checked(fields, f"the recipe {path}")
+        return recipe.with_options(weights=recipe.weights and str(Path(path).parent / recipe.weights))
+
+    @classmethod
+    def of(cls, given: "str | PathLike[str] | Self | None", fast: bool, weights: object) -> Self:
+        """A job's `recipe`, `fast` and `weights` options. The last replaces the recipe's own."""
+        recipe = cls() if given is None else cls.load(given) if isinstance(given, str | PathLike) else given
+        recipe = recipe.with_options(fast=True, samples=_FAST_SAMPLES) if fast else recipe
+        return recipe if weights is None else recipe.model_copy(update={"weights": None})
 
     def with_options(self, **options: Any) -> Self:
         """Options that are None leave the recipe's own."""
         return self._checked(self.model_dump() | {k: v for k, v in options.items() if v is not None}, "the options")
 
-    def to_toml(self) -> str:
-        return tomli_w.dumps(self.model_dump(exclude_none=True))
+    def to_toml(self, folder: Path = Path()) -> str:
+        """For a file in `folder`."""
+        stored = self.with_options(weights=self.weights and Path(relpath(self.weights, folder)).as_posix())
+        return tomli_w.dumps(stored.model_dump(exclude_none=True))
 
     @classmethod
     def _checked(cls, fields: dict[str, Any], source: str) -> Self:

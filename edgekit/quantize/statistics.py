@@ -96,6 +96,17 @@ class PatchStatistics:
         offset = self._sum / self.count
         return (self._products / self.count - offset[:, :, None] * offset[:, None]).numpy()
 
+    def trusted_covariance(self, factor: np.ndarray | float = 1.0) -> np.ndarray | None:
+        """Of the inputs over their factors. The fewer patches each term had, the less correlation is kept."""
+        if (covariance := self.covariance) is None:
+            return None
+        terms = covariance.shape[-1]
+        factor = np.broadcast_to(factor, covariance.shape[:2])
+        covariance /= factor[:, :, None] * factor[:, None]
+        diagonal = np.einsum("gii->gi", covariance)
+        diagonal += terms / (terms + self.count) * (diagonal + diagonal.mean(1, keepdims=True)) / 2
+        return covariance
+
 
 @dataclass
 class Statistics:

@@ -54,6 +54,15 @@ def levels(form: str | None) -> int | None:
     return 1 if form == "binary" else None
 
 
+def few_bit_weights(graph: Graph) -> dict[str, int]:
+    """For each layer that a form of fewer than 8 bits applies to, its weights that are not zero."""
+    layers = (node for node in graph.nodes if node.kind is Kind.WEIGHTED and not node.attrs.get("derived"))
+    by_weight = {
+        x.inputs[1]: x for x in layers if not graph.is_depthwise(x) and graph[x.inputs[1]].size >= _FEW_BITS_FROM
+    }
+    return {node.output: int(np.count_nonzero(graph[weight].values)) for weight, node in by_weight.items()}
+
+
 def layer_forms(graph: Graph, statistics: Statistics | None, form: str | None) -> dict[str, str | None]:
     """Each weighted layer's form, by name. They differ where the form is `mixed-N`."""
     layers = [node for node in graph.nodes if node.kind is Kind.WEIGHTED]
@@ -62,13 +71,8 @@ def layer_forms(graph: Graph, statistics: Statistics | None, form: str | None) -
         return forms
     if statistics is None:
         raise InputError(f"{form} gives bits to the layers that need them most, which takes samples: give --calib")
-    by_weight = {
-        node.inputs[1]: node
-        for node in layers
-        if forms[node.output] and not graph.is_depthwise(node) and graph[node.inputs[1]].size >= _FEW_BITS_FROM
-    }
-    bits = bit_budget.allocate(graph, [*by_weight.values()], statistics, float(form.removeprefix("mixed-")))
-    widths = {weight: bits[node.output] for weight, node in by_weight.items()}
+    bits = bit_budget.allocate(graph, few_bit_weights(graph), statistics, float(form.removeprefix("mixed-")))
+    widths = {node.inputs[1]: bits[node.output] for node in layers if node.output in bits}
     return {node.output: forms[node.output] and f"codebook-{widths.get(node.inputs[1], 8)}" for node in layers}
 
 
@@ -140,12 +144,10 @@ def _shrinks(graph: Graph, node: Node, form: str | None) -> bool:
 
 
 def _round_float_layer(graph: Graph, node: Node, statistics: Statistics | None, form: str | None) -> Node:
-    from edgekit.quantize.weights import trusted_covariance  # it imports this module
-
     weight = graph[node.inputs[1]].values
     exact = weight.reshape(node.attrs.get("groups", 1), -1, weight[0].size)
     patches = statistics.patches.get(node.output) if statistics else None
-    covariance = trusted_covariance(patches) if patches else None
+    covariance = patches.trusted_covariance() if patches else None
     codes, scale = round_for_int8(exact, covariance, form, limit=127, least_scale=np.full(1, 1e-30, np.float32))
     quant = Quant.symmetric(scale.reshape(-1, *[1] * (weight.ndim - 1)), 127)
     rounded = quant.dequantize(codes.reshape(weight.shape))

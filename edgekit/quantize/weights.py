@@ -60,7 +60,7 @@ def _round_layer(
     dense = rules.lane_run and busy and not graph.is_depthwise(node) and weight.shape[1] >= 4
     codes, scale = storage.round_for_int8(
         exact * by_term[:, None],
-        None if shared else trusted_covariance(patches, by_term),
+        None if shared else patches.trusted_covariance(by_term),
         form,
         limit=rules.limit(graph, node),
         least_scale=least_scale,
@@ -77,15 +77,3 @@ def _round_layer(
     rounded = quant.dequantize(codes.reshape(weight.shape))
     drift = np.einsum("got,gt->go", rounded.reshape(exact.shape) - exact, patches.mean)
     return rounded, quant, bias - drift.ravel()
-
-
-def trusted_covariance(patches: PatchStatistics, factor: np.ndarray | float = 1.0) -> np.ndarray | None:
-    """Of the inputs over their factors. The fewer patches there were for each term, the less correlation is kept."""
-    if (covariance := patches.covariance) is None:
-        return None
-    terms = covariance.shape[-1]
-    factor = np.broadcast_to(factor, covariance.shape[:2])
-    covariance /= factor[:, :, None] * factor[:, None]
-    diagonal = np.einsum("gii->gi", covariance)
-    diagonal += terms / (terms + patches.count) * (diagonal + diagonal.mean(1, keepdims=True)) / 2
-    return covariance

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from edgekit.report import tables
 from edgekit.report.accuracy import Accuracy
 from edgekit.report.schema import FileReport, Report
+from edgekit.report.tradeoff import Candidate, TradeOff
 
+_LEAST_ERROR = 1e-6
 _AGREEMENT = "Agreement (%)"
 _ACCURACIES: dict[str, Callable[[Accuracy], float | None]] = {
     "Top-1 (%)": lambda accuracy: accuracy.top1,
@@ -80,6 +82,39 @@ def _scatter(report: Report, title: str, scores: list[float | None], cost: str) 
     y = Axis.covering(max(low, 0), min(high, 100)) if "%" in title else Axis.covering(low, high)
     x_axis = Axis.covering(0, 1.05 * max(point.x for point in points))
     return Scatter(f"{title} against {cost}", x_axis, y, points, scores[0] if report.reference else None)
+
+
+@dataclass
+class Curve:
+    """Candidates' error against one cost. The error's axis is in powers of ten."""
+
+    title: str
+    x: Axis
+    y: Axis
+    points: list[Point]
+    """Series 1 is the chosen one."""
+    front: list[Point]
+    budget: float | None
+
+
+def trade_off_curves(trade_off: TradeOff) -> list[Curve]:
+    return [_curve(trade_off, cost, limit) for cost, limit in trade_off.costs.items()]
+
+
+def _curve(trade_off: TradeOff, cost: str, limit: float | None) -> Curve:
+    title, unit = {"size_bytes": ("size (MB)", 1e6), "latency_ms": ("latency (ms)", 1)}[cost]
+
+    def point(candidate: Candidate) -> Point:
+        chosen = candidate is trade_off.candidates[trade_off.chosen]
+        power = math.log10(min(max(candidate.error, _LEAST_ERROR), 1 / _LEAST_ERROR))
+        return Point(int(chosen), tables.candidate_line(candidate), getattr(candidate, cost) / unit, power)
+
+    points = sorted(map(point, trade_off.candidates), key=lambda each: each.series)
+    low, high = math.floor(min(each.y for each in points) - 0.1), math.ceil(max(each.y for each in points) + 0.1)
+    budget = limit and limit / unit
+    x = Axis.covering(0, 1.05 * max(budget or 0, *(each.x for each in points)))
+    front = [*map(point, trade_off.front(cost))]
+    return Curve(f"Error against {title}", x, Axis([*range(low, high + 1)]), points, front, budget)
 
 
 @dataclass

@@ -7,6 +7,7 @@ from rich.console import RenderableType
 
 from edgekit.report.accuracy import Accuracy
 from edgekit.report.result import Result
+from edgekit.report.tradeoff import TradeOff
 from edgekit.runtimes.findings import Cpu, Profile
 
 
@@ -40,6 +41,8 @@ class Report(Result):
     reference: FileReport | None = None
     """The float PyTorch model."""
     files: list[FileReport] = Field(default_factory=list)
+    trade_off: TradeOff | None = None
+    """From `optimize`."""
 
     def __rich__(self) -> RenderableType:
         from edgekit.report.terminal import render

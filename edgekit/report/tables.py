@@ -8,6 +8,7 @@ from typing import Any
 
 from edgekit.report.accuracy import Accuracy
 from edgekit.report.schema import FileReport, Report
+from edgekit.report.tradeoff import Candidate, TradeOff
 from edgekit.runtimes.cpu import summarize_cpu
 from edgekit.runtimes.findings import Profile
 
@@ -104,6 +105,32 @@ def comparison(report: Report) -> Table:
 def timing(report: Report) -> Table:
     timed = [file for file in report.files if file.profile and not file.profile.emulated]
     return _table(timed, attrgetter("name"), _TIMING)
+
+
+def _candidate_cells(candidate: Candidate) -> dict[str, str]:
+    return {
+        "size": size(candidate.size_bytes),
+        "latency": "" if candidate.latency_ms is None else duration(candidate.latency_ms),
+        "error": f"{candidate.error:.2g}",
+        "expected drop": "failed" if candidate.faults else "" if candidate.drop is None else f"{candidate.drop:.1f}",
+    }
+
+
+def candidate_line(candidate: Candidate) -> str:
+    figures = (f"{name} {cell}" for name, cell in _candidate_cells(candidate).items() if cell)
+    return f"{candidate.setting}: {', '.join(figures)}"
+
+
+def candidates(trade_off: TradeOff, every: bool) -> Table:
+    """By size. Without `every`, only the chosen one and those on a trade-off curve."""
+    chosen = trade_off.candidates[trade_off.chosen]
+    shown = [chosen, *(each for cost in trade_off.costs for each in trade_off.front(cost))]
+    ordered = sorted((each for each in trade_off.candidates if every or each in shown), key=attrgetter("size_bytes"))
+    rows = [
+        {"candidate": f"{each.setting}" + "\nchosen" * (each is chosen), **_candidate_cells(each)} for each in ordered
+    ]
+    headings = [heading for heading in rows[0] if any(row[heading] for row in rows)]
+    return Table(headings, [[row[heading] for heading in headings] for row in rows])
 
 
 def legend(report: Report) -> list[str]:

@@ -30,6 +30,8 @@ def _parts(report: Report) -> Iterator[RenderableType]:
         yield plain(f"FAILED: {failure}", "bold red")
     if report.model:
         yield plain(report.model, "bold")
+    if report.trade_off:
+        yield _Drawn(tables.candidates(report.trade_off, every=False))
     yield _Drawn(tables.comparison(report))
     # Where accuracy is the subject, the details of timing are left to the page and the JSON.
     detailed = not any(file.accuracy for file in report.files)

@@ -10,6 +10,10 @@ from torch.nn.utils import parametrize
 from edgekit.errors import InputError
 from edgekit.training.layers import weight_layers
 
+_GROWTH = 1.02
+"""Not in the paper. A weight between the bounds draws noise, and nothing in its gradient says so. Growing a little
+before each pass, it settles at a bound as the learning rate falls."""
+
 
 class Binarize(nn.Module):
     """Maps weights to ±`bound`, by sign or, if stochastic, with P(+) = clip((w / bound + 1) / 2, 0, 1).
@@ -50,16 +54,16 @@ def binary_connect(model: nn.Module, stochastic: bool = False, keep_ends: bool =
         parametrize.register_parametrization(layer, "weight", binarize.train(layer.training))
         clipped.append((weight, binarize))
 
-    def clip(*_: object) -> None:
+    def clip(*_: object, growth: float = _GROWTH if stochastic else 1) -> None:
         for weight, binarize in clipped:
-            weight.data.clamp_(-binarize.bound, binarize.bound)
+            weight.data.mul_(growth if binarize.training else 1).clamp_(-binarize.bound, binarize.bound)
 
     hook = model.register_forward_pre_hook(clip)
     try:
         yield list(layers)
     finally:
         hook.remove()
-        clip()
+        clip(growth=1)
         for layer, (_, binarize) in zip(layers.values(), clipped, strict=True):
             binarize.eval()
             parametrize.remove_parametrizations(layer, "weight")

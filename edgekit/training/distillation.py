@@ -10,7 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from edgekit.data import IndexedData, Preprocessing
 from edgekit.errors import InputError
+from edgekit.models.card import card_of
 from edgekit.training.objective import Inputs, Objective, frozen, logits_of
 from edgekit.training.scores import evaluating
 
@@ -121,3 +123,24 @@ class Distillation(Objective):
 
     def extra_repr(self) -> str:
         return f"T={self.temperature}, soft_weight={self.soft_weight}, hints={self.hints} × {self.hint_weight}"
+
+
+def feed_from(teacher: nn.Module, data: IndexedData) -> None:
+    """Let `teacher` take images prepared for the student, whose size, channels and normalization may differ."""
+    given, wanted = data.preprocessing, card_of(teacher).preprocessing
+    if given is None or wanted is None or given == wanted:
+        return
+
+    def convert(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+        mean, std = _statistics(given, inputs[0])
+        pixels = inputs[0] * std + mean
+        if given.channels != wanted.channels:
+            pixels = pixels[:, :3].mean(1, keepdim=True)  # grey, which broadcasts to any number of channels
+        mean, std = _statistics(wanted, pixels)
+        return (functional.interpolate(pixels, wanted.size, mode="bilinear", antialias=True) - mean) / std
+
+    teacher.register_forward_pre_hook(convert)
+
+
+def _statistics(preprocessing: Preprocessing, like: Tensor) -> Tensor:
+    return like.new_tensor([preprocessing.mean, preprocessing.std])[:, :, None, None]

@@ -45,12 +45,14 @@ def fit(
     snapshot: Path | None = None,
     snapshot_seconds: float = 30,
     keep_zeros: bool = True,
+    quiet: bool = False,
 ) -> History:
     """Train `objective.model` in place, and leave it in eval mode on the device it came from.
 
     `score` judges the model on validation data, at the start and after each epoch (20 times at most), and the best
     weights are the ones kept. With `snapshot`, the state is saved there as training goes, and a run that finds the
     file goes on from it; delete it once the result is stored. `keep_zeros` holds pruned weights at zero.
+    `quiet` prints no losses.
     """
     accelerator = create_accelerator()
     total = schedule.total_steps(len(samples))
@@ -70,7 +72,7 @@ def fit(
         losses.clear()
         if value is not None and (history.best is None or value >= (history.best.score or 0)):
             history.best, best = entry, {name: t.clone() for name, t in objective.model.state_dict().items()}
-        if entry.loss is not None and accelerator.is_main_process:
+        if entry.loss is not None and accelerator.is_main_process and not quiet:
             scored = "" if value is None else f", validation {value:.4g}"
             console.print(f"step {entry.step}/{total}: loss {entry.loss:.4g}{scored}", highlight=False)
 

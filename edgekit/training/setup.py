@@ -62,7 +62,7 @@ class Learner:
                 source = resolve(origin if named else model, weights)
                 module, notes = source.module, source.notes
         if size is not None:
-            update_card(module, preprocessing=_resized(card_of(module).preprocessing, size))
+            update_card(module, preprocessing=resized(card_of(module).preprocessing, size))
         return cls(module, is_untrained(module), notes, seed, in_zoo and weights is None and is_untrained(module))
 
     def adopt(self, data: Any, stack: ExitStack, labels: str | Path | Sequence[str] | None = None) -> IndexedData:
@@ -127,7 +127,7 @@ def count_classes(module: nn.Module, data: IndexedData) -> int:
         return logits_of(module(*map(torch.from_numpy, data.take([0]).inputs))).shape[1]
 
 
-def _resized(preprocessing: Preprocessing | None, size: int) -> Preprocessing:
+def resized(preprocessing: Preprocessing | None, size: int) -> Preprocessing:
     if not 0 < size <= 12_000:
         raise InputError(f"size must be a number of pixels, not {size}")
     preprocessing = preprocessing or Preprocessing()

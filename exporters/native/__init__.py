@@ -7,7 +7,7 @@ from edgekit.graph import Graph
 from edgekit.manifest import Manifest
 
 
-def write_beside(graph: Graph, manifest: Manifest, path: Path) -> None:
+def write(graph: Graph, manifest: Manifest, path: Path) -> None:
     """Write the shared library at `path`, and its object file and header beside it."""
     require("llvmlite", "native")
     from edgekit.exporters.native.compiler import compile_library

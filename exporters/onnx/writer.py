@@ -1,6 +1,7 @@
 """Writes a graph as an ONNX model, in the patterns that ONNX Runtime fuses into integer kernels."""
 
 from math import inf
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -22,7 +23,7 @@ _MAX_BYTES = 2**31 - 2**20
 _ON_CODES = ("pad", "depth_to_space")
 
 
-def write(graph: Graph, manifest: Manifest) -> bytes:
+def write(graph: Graph, manifest: Manifest, path: Path) -> None:
     builder = _Writer(graph.rewritten(_flatten_linear), manifest).build()
     if sum(len(tensor.raw_data) for tensor in builder.initializers) > _MAX_BYTES:
         raise InputError("the model's weights exceed the 2 GB that one ONNX file holds")
@@ -37,7 +38,7 @@ def write(graph: Graph, manifest: Manifest) -> bytes:
     )
     described = manifest.model_copy(update={"min_runtime": "onnxruntime 1.18"})
     helper.set_model_props(model, {MANIFEST_KEY: described.model_dump_json()})
-    return model.SerializeToString()
+    path.write_bytes(model.SerializeToString())
 
 
 def _value_info(port: Port) -> onnx.ValueInfoProto:
@@ -58,7 +59,7 @@ def _flatten_linear(graph: Graph, node: Node) -> str | None:
 
 class _Writer:
     def __init__(self, graph: Graph, manifest: Manifest) -> None:
-        self.graph, self.manifest, self.readers = graph, manifest, graph.consumers()
+        self.graph, self.manifest, self.readers, self.producers = graph, manifest, graph.consumers(), graph.producers()
         self.b = Builder([port.name for port in manifest.inputs + manifest.outputs])
         self.codes: dict[str, str] = {}
         self.floats: dict[str, str] = {}
@@ -164,9 +165,9 @@ class _Writer:
 
     def _kept_float(self, layer: Node) -> str:
         """ONNX Runtime quantizes a float layer that stands alone between a pair. An operator between prevents that."""
-        source = self.graph.producers().get(layer.inputs[0])
+        source = self.producers.get(layer.inputs[0])
         while source and source.kind is Kind.MOVE:
-            source = self.graph.producers().get(source.inputs[0])
+            source = self.producers.get(source.inputs[0])
         value = self._real(layer.inputs[0])
         if not source or source.op != "convert" or not self._is_quantized_next(layer.output):
             return value

@@ -1,5 +1,7 @@
 """Writes a graph as a TFLite model with a batch of 1, in the forms that XNNPACK runs."""
 
+from pathlib import Path
+
 from edgekit.exporters.tflite.builder import Builder, Value
 from edgekit.exporters.tflite.layout import CHANNELS_LAST, Layout, Order
 from edgekit.exporters.tflite.operators import OPERATORS, Site, finish_clip
@@ -7,7 +9,7 @@ from edgekit.graph import NO_CLIP, Graph
 from edgekit.manifest import MANIFEST_KEY, Manifest, Port
 
 
-def write(graph: Graph, manifest: Manifest) -> bytes:
+def write(graph: Graph, manifest: Manifest, path: Path) -> None:
     manifest = manifest.model_copy(deep=True)
     for port in manifest.inputs + manifest.outputs:
         port.channels_last = len(port.shape) == 4
@@ -40,7 +42,7 @@ def write(graph: Graph, manifest: Manifest) -> bytes:
             value = builder.operator("RESHAPE", [value, builder.integers(value.shape)], builder.like(value))
         outputs[port.name] = value
     manifest.min_runtime = builder.min_runtime
-    return builder.pack(inputs, outputs, {MANIFEST_KEY: manifest.model_dump_json().encode()})
+    path.write_bytes(builder.pack(inputs, outputs, {MANIFEST_KEY: manifest.model_dump_json().encode()}))
 
 
 def _order(port: Port) -> Order:

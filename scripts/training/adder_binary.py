@@ -21,7 +21,7 @@ if __name__ == "__main__":
     arguments = parser(__doc__, "adder_binary")
     add_fashion(arguments)
     add_repeats(arguments)
-    arguments.add_argument("--epochs", type=float, default=2, help="for every run")
+    arguments.add_argument("--epochs", type=float, default=8, help="for every run")
     arguments.add_argument("--all-layers", action="store_true", help="convert the first and last layers too")
     options = arguments.parse_args()
     seeds = range(options.seeds)

@@ -14,7 +14,7 @@ from edgekit.quantize.executor import Executor
 from edgekit.quantize.pipeline import Quantizer
 from support.graphs import Lambda, noise, prepare, snr_db
 from support.integer_graphs import every_kernel
-from support.native import compile_graph, runs_here, spell_out_avx512, target_for
+from support.native import compile_graph, run_on
 
 
 def assert_exact(outputs, expected):
@@ -46,22 +46,12 @@ def test_the_graph_reaches_every_kernel_of_planes_and_runs_in_strips(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("cpu", "seed"), [(cpu, n + 10 * i) for i, cpu in enumerate(CPUS) for n in range(3 if cpu == "avx2" else 1)]
+    ("cpu", "seed"), [(cpu, n + 10 * i) for i, cpu in enumerate(CPUS) for n in range(3 if "avx" in cpu else 1)]
 )
 def test_integer_kernels_equal_the_reference(cpu, seed, tmp_path):
     graph, inputs, expected = every_kernel(seed)
-    with target_for(cpu) as target:
-        path = compile_graph(graph, tmp_path, cpu=[cpu])
-        for threads in (1, 3):
-            with target.open(path, threads) as run:
-                assert_exact(run.run(inputs), expected)
-
-
-@pytest.mark.skipif(not runs_here("avx2"), reason="the stand-in runs on AVX2")
-def test_avx512_tiles_equal_the_reference_with_its_instructions_spelled_out(monkeypatch, tmp_path):
-    spell_out_avx512(monkeypatch)
-    graph, inputs, expected = every_kernel(5)
-    assert_exact(edgekit.load(compile_graph(graph, tmp_path, cpu=["avx2"])).run(inputs), expected)
+    for outputs in run_on(cpu, graph, inputs, tmp_path, threads=(1, 3)):
+        assert_exact(outputs, expected)
 
 
 @pytest.fixture(scope="module")
@@ -89,6 +79,4 @@ def mixed(tmp_path_factory):
 @pytest.mark.parametrize("cpu", CPUS)
 def test_float_arithmetic_gives_the_same_bits_on_every_cpu(cpu, mixed, tmp_path):
     graph, x, here = mixed
-    path = compile_graph(graph, tmp_path, cpu=[cpu])
-    with target_for(cpu) as target, target.open(path) as run:
-        np.testing.assert_array_equal(run(x), here)
+    np.testing.assert_array_equal(run_on(cpu, graph, [x], tmp_path)[0][0], here)

@@ -1,5 +1,3 @@
-import os
-import sys
 import types
 
 import pytest
@@ -21,27 +19,3 @@ def files(tmp_path_factory):
         crashing=tiny_files.native(folder / "crashing.so", before_run="if (runs > 2) raise(SIGSEGV)"),
         hanging=tiny_files.native(folder / "hanging.so", before_run="if (runs) for (;;) pause()"),
     )
-
-
-@pytest.fixture
-def device(tmp_path):
-    device = devices.Device(tmp_path / "device")
-    yield device
-    device.assert_clean()  # whatever a test did, it holds
-
-
-@pytest.fixture
-def ssh(tmp_path, device, monkeypatch):
-    """`ssh://device` reaches `device`, which has a Python with the runtimes."""
-    device.install_python([sys.executable])
-    with devices.ssh_server(tmp_path, device) as port:
-        monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
-        yield port
-
-
-@pytest.fixture
-def adb(tmp_path, device, monkeypatch):
-    """`adb://phone1` reaches `device`."""
-    devices.write_adb(tmp_path, device)
-    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    monkeypatch.setenv("EDGEKIT_BENCHMARK_MODEL", str(devices.write_benchmark_model(tmp_path / "benchmark_model")))

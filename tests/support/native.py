@@ -1,15 +1,16 @@
 """Compiling test graphs, and running them on every CPU that this machine has or can emulate."""
 
-import dataclasses
 import shutil
+from contextlib import ExitStack
 
+import numpy as np
 import pytest
 
 from edgekit.exporters.native import cpus
-from edgekit.exporters.native.code import I16, I32, filled, vector
 from edgekit.jobs.build import Build
 from edgekit.quantize.recipe import Recipe
 from edgekit.runtimes.targets import open_target
+from support.bare_metal import run_with_avx512
 from support.graphs import local_cpu
 
 _EMULATED = {
@@ -39,41 +40,12 @@ def target_for(cpu):
     return open_target(f"qemu:{_EMULATED[cpu]}")
 
 
-class _SpelledOutDot(cpus.Dot):
-    """VPDPBUSD as Intel's manual defines it: four exact products to a lane. VPMADDWD does two of them."""
-
-    def multiply(self, code, total, partial, data, weights):
-        data, weights = code.recast(data, I16), code.recast(weights, I16)
-        eight, total = filled(data.type, 8), total if partial is None else partial
-        for shift in (eight, filled(data.type, 0)):
-            widened = code.lshr(code.shl(data, shift), eight), code.ashr(code.shl(weights, shift), eight)
-            halves = ([code.pick(x, range(start, start + 16)) for x in widened] for start in (0, 16))
-            total = code.add(
-                total, code.join([code.outside("llvm.x86.avx2.pmadd.wd", vector(I32, 8), *x) for x in halves])
-            )
-        return total
-
-
-def spell_out_avx512(monkeypatch):
-    """No emulator here has AVX-512. This keeps its width, registers and tiles, and spells out its four intrinsics."""
-    real = cpus.CPUS["avx512-vnni"]
-
-    def outside(code, name, result, *arguments):
-        if "cvtps2dq.512" in name:
-            return code.join(
-                [
-                    call(code, "llvm.x86.avx.cvt.ps2dq.256", vector(I32, 8), code.pick(arguments[0], range(n, n + 8)))
-                    for n in (0, 8)
-                ]
-            )
-        if ".avx512.pack" not in name:
-            return call(code, name, result, *arguments)
-        # The packs work within each 128 bits, so a 512-bit one is two 256-bit ones.
-        half, kind = arguments[0].type.count // 2, vector(result.element, result.count // 2)
-        halves = ([code.pick(x, range(start, start + half)) for x in arguments] for start in (0, half))
-        return code.join([call(code, name.replace("avx512", "avx2").removesuffix(".512"), kind, *x) for x in halves])
-
-    call = cpus.Code.outside
-    monkeypatch.setattr(cpus.Code, "outside", outside)
-    stand_in = dataclasses.replace(real, name="avx2", features=cpus.CPUS["avx2"].features, dot=_SpelledOutDot())
-    monkeypatch.setitem(cpus.CPUS, "avx2", stand_in)
+def run_on(cpu, graph, inputs, folder, threads=(1,)):
+    """The outputs for each number of threads."""
+    if cpu == "avx512-vnni" and not runs_here(cpu) and runs_here("portable-x86-64"):
+        library = compile_graph(graph, folder, cpu=[cpu], os="android")
+        samples = (run_with_avx512(library, [x[n] for x in inputs]) for n in range(len(inputs[0])))
+        return [[np.concatenate(output) for output in zip(*samples, strict=True)]]
+    with target_for(cpu) as target, ExitStack() as stack:
+        library = compile_graph(graph, folder, cpu=[cpu])
+        return [stack.enter_context(target.open(library, count)).run(inputs) for count in threads]

@@ -4,9 +4,10 @@ from typing import Annotated
 import typer
 
 import edgekit
+from edgekit.cli import export_options as shared
 from edgekit.cli.common import Json, Model, Target, Weights, finish
 
-_IMAGES, _NATIVE = "Preprocessing of images", "Native code"
+_IMAGES, _NATIVE = shared.IMAGES, "Native code"
 
 
 def export(
@@ -14,8 +15,8 @@ def export(
     calib: Annotated[
         Path | None, typer.Option(metavar="DATA", help="Samples to calibrate on; no labels needed.")
     ] = None,
-    val: Annotated[Path | None, typer.Option(metavar="DATA", help="Samples to report on. They steer nothing.")] = None,
-    out: Annotated[Path, typer.Option("--out", "-o", help="The folder for the files and the report.")] = Path("build"),
+    val: shared.Val = None,
+    out: shared.Out = Path("build"),
     to: Annotated[str | None, typer.Option(help="Any of onnx, tflite, native.", show_default="onnx,tflite")] = None,
     precision: Annotated[str | None, typer.Option(help="int8 or float32 arithmetic.", show_default="int8")] = None,
     storage: Annotated[
@@ -29,17 +30,12 @@ def export(
     ] = None,
     output: Annotated[str | None, typer.Option(help="float32 or int8.", show_default="float32")] = None,
     max_drop: Annotated[float | None, typer.Option(help="Widen precision until at most these points are lost.")] = None,
-    recipe: Annotated[Path | None, typer.Option(help="A TOML recipe. Options given here override it.")] = None,
-    fast: Annotated[bool, typer.Option("--fast", help="Calibrate quickly, on few samples.")] = False,
+    recipe: shared.Recipe = None,
+    fast: shared.Fast = False,
     target: Target = "local",
     weights: Weights = None,
-    input_shape: Annotated[
-        list[str] | None,
-        typer.Option(help="One sample's shape, such as 3x224x224 or input_ids=128:int64. Once for each input."),
-    ] = None,
-    preprocessing: Annotated[
-        Path | None, typer.Option(help="A preprocessing.json, as an export writes.", rich_help_panel=_IMAGES)
-    ] = None,
+    input_shape: shared.InputShapes = None,
+    preprocessing: shared.Preprocessing = None,
     mean: Annotated[
         str | None, typer.Option(help="Taken from pixels / 255: one, or one a channel.", rich_help_panel=_IMAGES)
     ] = None,
@@ -50,7 +46,7 @@ def export(
     interpolation: Annotated[
         str | None, typer.Option(help="nearest, bilinear, bicubic, lanczos, box or hamming.", rich_help_panel=_IMAGES)
     ] = None,
-    labels: Annotated[Path | None, typer.Option(help="Class names in the model's order, one a line.")] = None,
+    labels: shared.Labels = None,
     cpu: Annotated[
         str | None, typer.Option(help="CPUs to compile for.", show_default="the target's", rich_help_panel=_NATIVE)
     ] = None,

@@ -4,11 +4,11 @@ from typing import Annotated
 import typer
 
 import edgekit
-from edgekit.cli.common import Json, Target, finish
+from edgekit.cli.common import Files, Json, Target, finish
 
 
 def profile(
-    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="ONNX, TFLite or native files.")],
+    files: Files,
     target: Target = "local",
     threads: Annotated[int, typer.Option(help="Threads for one input.")] = 1,
     per_layer: Annotated[bool, typer.Option("--per-layer", help="Also time each module.")] = False,

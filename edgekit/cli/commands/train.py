@@ -22,7 +22,7 @@ def train(
     to: Annotated[str | None, typer.Option(help="For qat: the formats, as for export.")] = None,
     strict: Annotated[bool, typer.Option("--strict", help="For qat: allow no float arithmetic.")] = False,
     recipe: Annotated[Path | None, typer.Option(help="For qat: an export recipe.")] = None,
-    labels: Annotated[Path | None, typer.Option(help="A text file with one class name on each line.")] = None,
+    labels: shared.Labels = None,
     estimate: Annotated[
         str | None, typer.Option(help="Also estimate accuracy by retraining: holdout, kfold or bootstrap.")
     ] = None,

@@ -4,11 +4,11 @@ from typing import Annotated
 import typer
 
 import edgekit
-from edgekit.cli.common import Json, Target, finish
+from edgekit.cli.common import Files, Json, Target, finish
 
 
 def validate(
-    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="ONNX, TFLite or native files.")],
+    files: Files,
     data: Annotated[Path, typer.Option(metavar="DATA", help="A folder of images, a CSV, .npy, .npz or IDX.")],
     reference: Annotated[
         str | None, typer.Option(metavar="MODEL", help="The float model, or a float file, to compare with.")

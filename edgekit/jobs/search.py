@@ -1,0 +1,186 @@
+"""Find a classifier that meets a latency budget on a target, train it, and export it."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from pydantic import BaseModel
+from torch import nn
+
+from edgekit.data import IndexedData, read_labels
+from edgekit.errors import InputError
+from edgekit.exporters import FILE_NAMES
+from edgekit.jobs.budgets import check_timed, latency_failures, one_format
+from edgekit.jobs.export import export
+from edgekit.jobs.timing_bench import Timing, TimingBench
+from edgekit.models import load_checkpoint, save_checkpoint
+from edgekit.models.card import update_card
+from edgekit.models.untrained import forget
+from edgekit.progress import say
+from edgekit.quantize.recipe import FASTEST, Recipe
+from edgekit.report.schema import Report
+from edgekit.report.search import Search
+from edgekit.report.tables import duration
+from edgekit.report.write import write_report
+from edgekit.runtimes.targets import open_target
+from edgekit.training import Samples, Supervised, splits
+from edgekit.training.run import FROM_SCRATCH, Run, hold_out, plan
+from edgekit.training.setup import open_indexed, resized
+from edgekit.tuning import limits
+from edgekit.tuning.journal import Journal
+from edgekit.tuning.latency import unseen_errors, work_of
+from edgekit.tuning.space import Space
+from edgekit.tuning.tournament import Entry, Tournament, Trim
+
+# The share of the time by which each stage is over. Training the result has the rest.
+_TIMING, _HEATS, _FINAL, _TRIMMING = 0.12, 0.42, 0.54, 0.64
+_FEWEST_TIMED, _MOST_TIMED = 8, 64
+_JUDGING_SAMPLES = 2000
+_CORRECTIONS = 3
+_TRAINED_SLOWER = 1.02  # real weights may need a rescaling step, or shorter runs in native code
+
+
+class _Winner(BaseModel):
+    trims: list[Trim]
+    steps: int
+
+
+def search(
+    data: Any,
+    out: str | Path = "build",
+    *,
+    max_latency: str | float,
+    to: str = "onnx",
+    target: str = "local",
+    time: str | float = "1h",
+    val: Any = None,
+    size: int | None = None,
+    labels: str | Path | Sequence[str] | None = None,
+    epochs: float | None = None,
+    batch_size: int | None = None,
+    lr: float | None = None,
+    weight_decay: float | None = None,
+    augment: str | Sequence[str] | None = None,
+    holdout: float = 0.1,
+    seed: int = 0,
+) -> Search:
+    """Write the checkpoint of the best network found into `out`, with its int8 file. After a kill, it goes on.
+
+    As numbers, `max_latency` is in milliseconds and `time` in seconds. The `holdout` share of `data` chooses. `val`,
+    or else another such share, is only reported on.
+    """
+    clock, budget_ms, format = limits.Clock(limits.seconds(time)), limits.latency_ms(max_latency), one_format(to)
+    if budget_ms is None:
+        raise InputError("search needs --max-latency")
+    if not 0 < holdout < 0.5:
+        raise InputError(f"search needs a holdout above 0 and below 0.5, not {holdout}")
+    limit_ms = budget_ms / limits.LATENCY_MARGIN
+    with ExitStack() as stack:
+        device = stack.enter_context(open_target(target))
+        check_timed(device, format)
+        opened, judged = _open(data, val, size, labels, holdout, seed, stack)
+        pace = {"epochs": epochs, "batch_size": batch_size, "lr": lr, "weight_decay": weight_decay}
+        schedule = plan(opened, FROM_SCRATCH, **pace, augment=augment, seed=seed)
+        seen, held = hold_out(opened, holdout, seed)
+        assert held is not None
+        run = Run.start(out)
+        folder = run.checkpoint.parent
+        journal = Journal(folder, seen.digest(), schedule, budget_ms, format, target, device.cpu().model)
+        bench = TimingBench(device, format, seen.data, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        space = Space(opened.sample_shapes[0], len(opened.classes or ()))
+
+        def enough(count: int) -> bool:
+            return count >= (_FEWEST_TIMED if clock.spent > _TIMING * clock.allowed else _MOST_TIMED)
+
+        say(f"timing networks on {device.name}")
+        timings = journal.recall("timings", (), list[Timing], lambda: bench.survey(space, limit_ms, enough, seed))
+        errors = unseen_errors([bench.work(t.architecture) for t in timings], [t.latency_ms for t in timings])
+        result = Search(networks_timed=len(timings), predictor_error=fmean(map(abs, errors)))
+        if (least_ms := timings[0].latency_ms) > limit_ms:
+            result.failures.append(f"no network fits in {duration(budget_ms)}: the smallest takes {duration(least_ms)}")
+            return result
+
+        predict = bench.predictor(timings)
+        few_held = Samples(held.data[:: -(-len(held) // _JUDGING_SAMPLES)])
+        tournament = Tournament(seen, few_held, schedule, lambda m: predict(work_of(m, space.shape)), journal, clock)
+        result.entries = journal.recall(
+            "heats", (), list[Entry], lambda: tournament.heats(space, limit_ms, _HEATS * clock.allowed)
+        )
+        result.finalists = journal.recall(
+            "final", (), list[Entry], lambda: tournament.final(result.entries, _FINAL * clock.allowed)
+        )
+        untrained = journal.path("winner", (), ".safetensors")
+        winner = journal.recall("winner", (), _Winner, lambda: _trim(tournament, bench, result, limit_ms, untrained))
+        result.trims = winner.trims
+
+        module = load_checkpoint(untrained)
+        update_card(module, labels=opened.classes, preprocessing=opened.preprocessing)
+        # The snapshot stays among the stages, so that a finished training is not done again either.
+        affordable = schedule.model_copy(update={"steps": winner.steps})
+        history = Run(untrained).fit(Supervised(module), seen, held, affordable)
+        result.training = run.finish(module, held, Samples(judged), method="float", history=history)
+        result.export = _export(module, seen.data, judged, bench, folder, budget_ms, target)
+        if winner.steps < (wanted := schedule.total_steps(len(seen))):
+            result.export.notes.append(f"--time left room for {winner.steps} of the {wanted} training steps")
+        write_report(result.export, folder)
+    result.failures, result.notes, result.seconds = result.export.failures, result.export.notes, clock.spent
+    return result
+
+
+def _open(
+    data: Any, val: Any, size: int | None, labels: Any, holdout: float, seed: int, stack: ExitStack
+) -> tuple[IndexedData, IndexedData]:
+    """The data to work on, and the data to report on."""
+    classes = read_labels(labels) if labels else None
+    opened = open_indexed(data, stack, None, classes)
+    if size is not None and opened.sample_shapes[0][1:] != (size, size):
+        if opened.preprocessing is None or isinstance(data, Iterator):
+            raise InputError("--size needs images that can be read again, not float arrays or an iterator")
+        opened = open_indexed(data, stack, resized(opened.preprocessing, size), classes)
+    if len(opened.sample_shapes) != 1 or len(opened.sample_shapes[0]) != 3:
+        raise InputError(f"search needs images, but {opened.source} has samples of shape {opened.sample_shapes}")
+    if len(opened.classes or ()) < 2:
+        raise InputError(f"{opened.source} needs labels of two classes or more: give a subfolder per class, or a CSV")
+    if val is None:
+        return next(splits(opened, "holdout", 1, holdout, seed))
+    judged = open_indexed(val, stack, opened.preprocessing, opened.classes, split="test")
+    judged.check_shapes(opened.sample_shapes)
+    if not judged.labelled:
+        raise InputError(f"{judged.source} has no labels to measure accuracy against")
+    return opened, judged
+
+
+def _trim(tournament: Tournament, bench: TimingBench, found: Search, limit_ms: float, checkpoint: Path) -> _Winner:
+    """Trim the winner until its own file is fast enough, and store it with fresh weights."""
+    module, clock, trims = tournament.trained(found.finalists[0]), tournament.clock, list[Trim]()
+    steps, wanted_ms = max(found.entries[0].steps // 8, 2), limit_ms
+    for _ in range(_CORRECTIONS):
+        module, more = tournament.trim(module, wanted_ms, steps, _TRIMMING * clock.allowed)
+        trims += more
+        start = clock.spent
+        (measured_ms,) = bench.time([bench.write(module)], 1.0)
+        if measured_ms <= limit_ms / _TRAINED_SLOWER:
+            break
+        wanted_ms = tournament.latency_ms(module) * limit_ms / measured_ms / _TRAINED_SLOWER**2
+    for_export = 8 * (clock.spent - start)
+    forget(module, tournament.schedule.seed)
+    save_checkpoint(module, checkpoint)
+    # Scoring the epochs takes about a tenth more.
+    affordable = int((clock.left - for_export) / tournament.seconds_per_step(module) / 1.15)
+    total = tournament.schedule.total_steps(len(tournament.seen))
+    return _Winner(trims=trims, steps=min(total, max(affordable, found.finalists[0].steps)))
+
+
+def _export(
+    module: nn.Module, calib: IndexedData, val: IndexedData, bench: TimingBench, out: Path, ms: float, target: str
+) -> Report:
+    """The default export, unless what that spends on accuracy misses the budget."""
+    for plans in ({}, {bench.format: FASTEST}):
+        report = export(module, calib, out, val=val, recipe=Recipe(to=[bench.format], plans=plans), target=target)
+        if not (late := latency_failures(report.files[0], out / FILE_NAMES[bench.format], bench.device, ms)):
+            break
+    report.failures += late
+    return report

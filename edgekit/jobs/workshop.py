@@ -1,0 +1,166 @@
+"""Builds the files that `optimize` asks for, runs each on the target, and remembers the result."""
+
+import math
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from edgekit.errors import InputError
+from edgekit.jobs.build import Build, prepare, resolved
+from edgekit.jobs.compare import Runner, compare, judge
+from edgekit.jobs.materials import Materials, Side, in_order
+from edgekit.jobs.restructuring import Restructurer
+from edgekit.progress import say
+from edgekit.quantize import statistics, storage
+from edgekit.quantize.precision import Plan
+from edgekit.quantize.recipe import FASTEST, Recipe
+from edgekit.report.tables import candidate_line
+from edgekit.report.tradeoff import Candidate, Setting, Structure
+from edgekit.runtimes.profiler import profile_files
+from edgekit.tuning.drop import expected_drop
+from edgekit.tuning.explorer import OutOfTime
+from edgekit.tuning.journal import Journal
+from edgekit.tuning.limits import Clock
+
+_TIMING_SECONDS = 0.6
+_UNTRIED_CHANGE = 2.0
+"""Until one is made, a changed model is taken to need this many times as long as the original."""
+
+
+@dataclass
+class _Calibrated:
+    build: Build
+
+    @cached_property
+    def ladder(self) -> list[Plan]:
+        return self.build.quantizer(self.build.recipe.to[0]).plans()
+
+    def recipe(self, setting: Setting) -> Recipe:
+        recipe, form = self.build.recipe, f"mixed-{setting.bits:g}" if setting.bits < 8 else None
+        if setting.precision in ("float32", "exact"):
+            form = form or ("int8" if setting.precision == "float32" else None)
+            return recipe.model_copy(update={"precision": "float32", "storage": form})
+        plan = FASTEST
+        if setting.precision != "fastest":
+            plan = resolved(
+                self.ladder[{"default": 0, "wider": len(self.ladder) // 2, "widest": -1}[setting.precision]]
+            )
+        return recipe.model_copy(update={"storage": form, "plans": {recipe.to[0]: plan}})
+
+
+class _CannotChange(Exception):
+    pass
+
+
+class _Recording:
+    """Keeps a classifier's scores as it gives them."""
+
+    def __init__(self, run: Runner) -> None:
+        self.manifest, self._run = run.manifest, run
+        self.scores: list[np.ndarray] = []
+
+    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        outputs = self._run.run(inputs)
+        self.scores.append(outputs[0])
+        return outputs
+
+
+class Workshop:
+    def __init__(self, materials: Materials, out: Path, clock: Clock) -> None:
+        self.materials, self.clock = materials, clock
+        self.journal = Journal(out, *materials.identity)
+        self.restructurer = Restructurer(materials, self.journal)
+        self.reserved_seconds = 0.0
+        self._calibrated: dict[Structure, _Calibrated] = {}
+        self._made: list[Candidate] = []
+        self._seconds_per_sample = self._seconds_per_step = 0.0
+
+    def measure(self, setting: Setting) -> Candidate | None:
+        try:
+            candidate = self.journal.recall("candidate", setting, Candidate, lambda: self._measure(setting))
+        except _CannotChange as error:
+            say(f"{setting}: {error}")
+            return None
+        self._made.append(candidate)
+        say(candidate_line(candidate))
+        return candidate
+
+    def build(self, setting: Setting) -> Build:
+        """With the recipe that gives this candidate in `export` too."""
+        calibrated = self._calibrate(setting.structure)
+        return replace(calibrated.build, recipe=calibrated.recipe(setting))
+
+    def tuning_steps(self, seconds: float) -> int:
+        self._seconds_per_step = self.journal.recall("pace", (), float, self.restructurer.seconds_per_step)
+        return max(int(seconds / self._seconds_per_step), 2)
+
+    def _seconds_for(self, setting: Setting) -> float:
+        """To make this candidate, and after it the chosen file and its check."""
+        if not self._made:
+            return -math.inf  # there must be one
+        plain, structure = self._made[0].seconds, setting.structure
+        finishing = 1.2 * plain + self._seconds_per_sample * (self.materials.judged(None).count or 1000) + 5
+        if structure in self._calibrated:
+            return finishing + plain
+        changed = [
+            each.seconds - each.setting.structure.steps * self._seconds_per_step
+            for each in self._made
+            if each.setting.structure != Structure()
+        ]
+        return finishing + max(changed, default=_UNTRIED_CHANGE * plain) + structure.steps * self._seconds_per_step
+
+    def _calibrate(self, structure: Structure) -> _Calibrated:
+        if structure not in self._calibrated:
+            # Statistics are large, so only the original's and the latest are kept.
+            self._calibrated = {key: each for key, each in self._calibrated.items() if key == Structure()}
+            build, samples = self.materials.checker.build, self.materials.samples(structure.side).calibrating
+            if structure != Structure():
+                try:
+                    build = prepare(self.restructurer.make(structure), samples, build.recipe, self.materials.device)
+                except InputError as error:
+                    raise _CannotChange(error) from error
+            gathered = statistics.gather(build.graph, samples, build.recipe.seed)
+            self._calibrated[structure] = _Calibrated(replace(build, statistics=gathered))
+        return self._calibrated[structure]
+
+    def _measure(self, setting: Setting) -> Candidate:
+        if self._seconds_for(setting) > self.clock.left - self.reserved_seconds:
+            raise OutOfTime
+        started, device, build = self.clock.spent, self.materials.device, self.build(setting)
+        with tempfile.TemporaryDirectory() as folder:
+            path = build.file(build.recipe.to[0], Path(folder), by_layer=False).path
+            candidate = self._run(setting, path, setting.structure.side)
+            if not device.cpu().emulated:
+                candidate.latency_ms = profile_files([path], device, seconds=_TIMING_SECONDS)[0].median_ms
+        candidate.weights = sum(storage.few_bit_weights(build.graph).values())
+        candidate.seconds = self.clock.spent - started
+        return candidate
+
+    def _run(self, setting: Setting, path: Path, side: Side) -> Candidate:
+        materials, started = self.materials, self.clock.spent
+        samples, has_rows = materials.samples(side), bool(materials.checker.classes)
+        reference = materials.reference(materials.samples(None).choosing, side)
+        if has_rows:
+            reference = in_order(lambda rows: [materials.expected_scores[rows]])
+        with materials.device.open(path) as run:
+            recording = _Recording(run)
+            runs: dict[str, Runner] = {path.name: recording if has_rows else run}
+            accuracy = compare(runs, samples.choosing, reference, classifier=has_rows)[1][path.name]
+        self._seconds_per_sample = max(self._seconds_per_sample, (self.clock.spent - started) / len(samples.choosing))
+
+        noise = sum(10 ** (-output.snr_db / 10) for output in accuracy.outputs)
+        error = accuracy.kl or 0 if materials.classifies else noise
+        candidate = Candidate(setting=setting, size_bytes=path.stat().st_size, error=error)
+        accuracy.drop = None
+        candidate.faults = judge(path.name, accuracy, 0 if materials.classifies else None)
+        if materials.metric:
+            candidate.drop = materials.checker.metric_drop(path)
+        elif has_rows:
+            scores = np.nan_to_num(np.concatenate(recording.scores))
+            found = expected_drop(materials.expected_scores, scores, samples.choosing.labels, len(samples.checking))
+            candidate.drop, candidate.drop_spread = found
+        return candidate

@@ -1,0 +1,1 @@
+"""How `optimize` and `search` choose. Building and measuring files is left to the jobs."""
