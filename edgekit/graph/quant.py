@@ -16,6 +16,8 @@ ACTIVATION_LEVELS = 255
 LANE_BUDGET = 128
 LANE_RUN = 4
 _BIAS_LIMIT = 2**31 - 1
+_MOST_BLOCK_DENSITY = 0.45
+_LEAST_SPARSE_INPUTS = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,3 +86,11 @@ def lane_loads(weights: np.ndarray, run: int) -> np.ndarray:
     padded = np.pad(weights, [(0, 0)] * (weights.ndim - 1) + [(0, -weights.shape[-1] % (4 * run))])
     lanes = padded.reshape(*weights.shape[:-1], -1, run, 2, 2)
     return np.maximum(lanes.clip(min=0).sum((-3, -1)), -lanes.clip(max=0).sum((-3, -1)))
+
+
+def is_block_sparse(weights: np.ndarray) -> bool:
+    """Whether a 1×1 layer's [output, input] weights have so few blocks of four that kernels go by a list of them."""
+    outputs, inputs = weights.shape
+    if inputs < _LEAST_SPARSE_INPUTS or inputs % 4:
+        return False
+    return bool(weights.reshape(outputs, -1, 4).any(-1).mean() <= _MOST_BLOCK_DENSITY)

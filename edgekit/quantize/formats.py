@@ -15,6 +15,8 @@ class Cycles:
     per_depthwise_mac: float
     per_weight: float
     per_element: float
+    wide_depthwise: float = 1.0
+    """How many times more a depthwise MAC costs in a filter beyond 3×3."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,9 @@ class FormatRules:
 
     def cycles(self, graph: Graph, node: Node, int8: bool) -> float:
         rates = self.int8 if int8 else self.float32
-        mac = rates.per_depthwise_mac if graph.is_depthwise(node) else rates.per_mac
+        mac = rates.per_mac
+        if graph.is_depthwise(node):
+            mac = rates.per_depthwise_mac * (rates.wide_depthwise if max(graph[node.inputs[1]].shape[2:]) > 3 else 1)
         weights = graph[node.inputs[1]].size if node.kind is Kind.WEIGHTED else 0
         elements = 0 if node.op == "reshape" else max(graph[x].size for x in (node.output, node.inputs[0]))
         return graph.macs(node) * mac + weights * rates.per_weight + elements * rates.per_element
@@ -77,7 +81,8 @@ FORMATS = {
         weight_limit=64,
         depthwise_weight_limit=127,
         int8=Cycles(1 / 36, 1 / 4, 0.06, 0.35),
-        float32=Cycles(1 / 15, 1 / 4, 0.25, 0.35),
+        # On ARM only 3×3 has a float depthwise kernel. Others are unfolded into a matrix product for each channel.
+        float32=Cycles(1 / 15, 1 / 4, 0.25, 0.35, wide_depthwise=3),
         conversion_cycles=0.6,
         depthwise_multiple=16,
     ),

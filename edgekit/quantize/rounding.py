@@ -5,11 +5,12 @@ the inputs' covariance shows that they can stand in for it.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 
-from edgekit.graph.quant import LANE_BUDGET, lane_loads
+from edgekit.graph.quant import LANE_BUDGET, is_block_sparse, lane_loads
 
 Snap = Callable[[np.ndarray, int], np.ndarray]
 """Takes the [group, output] weights of one term and the term's index, and returns the nearest allowed values."""
@@ -68,20 +69,29 @@ def round_to_integers(
     if lane_order is None:
         return _best_of_scales(weights, covariance, limit, scale)
 
-    loads = lane_loads(weights[..., lane_order], lane_run)
-    scale = np.maximum(scale, loads.max((-2, -1)) / (LANE_BUDGET - 1)).astype(np.float32)
-    position = np.argsort(lane_order)
+    ordered, position, rows = weights[..., lane_order], np.argsort(lane_order), slice(None)
+    if len(weights) == 1 and (np.diff(lane_order) == 1).all() and is_block_sparse(weights[0]):
+        ordered, position, rows = _without_empty_blocks(weights[0])
+    scale = np.maximum(scale, lane_loads(ordered, lane_run).max((-2, -1)) / (LANE_BUDGET - 1)).astype(np.float32)
     lanes = position // (4 * lane_run) * 2 + position % 4 // 2
-    left = np.full((lanes.max() + 1, 2, *scale.shape), LANE_BUDGET, np.float32)
+    left = np.full((2, lanes.max() + 1, scale.size), LANE_BUDGET, np.float32)
 
     def within_budget(wanted: np.ndarray, term: int) -> np.ndarray:
-        below, above = left[lanes[term]]
-        codes = np.rint(wanted).clip(-np.minimum(below, limit), np.minimum(above, limit))
-        below += codes.clip(max=0)
-        above -= codes.clip(min=0)
-        return codes
+        below, above = left[:, lanes[term], rows]
+        codes = np.rint(wanted).ravel().clip(-np.minimum(below, limit), np.minimum(above, limit))
+        left[:, lanes[term], rows] = below + codes.clip(max=0), above - codes.clip(min=0)
+        return codes.reshape(wanted.shape)
 
     return compensated(weights / scale[..., None], covariance, within_budget), scale
+
+
+def _without_empty_blocks(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, Any]:
+    """The [output, term] weights as a sparse kernel takes them, each one's place there as [term, output], the rows."""
+    blocks, rows = weights.reshape(len(weights), -1, 4), np.arange(len(weights))
+    used = blocks.any(-1)
+    packed = np.take_along_axis(blocks, np.argsort(~used, axis=1, kind="stable")[..., None], 1)
+    places = 4 * (used.cumsum(1) - 1).clip(min=0)[..., None] + np.arange(4)
+    return packed.reshape(1, *weights.shape), places.reshape(weights.shape).T, rows
 
 
 def _best_of_scales(

@@ -47,8 +47,10 @@ class NativeEngine(Engine):
         self.runtime, self._interface = self.import_runtime(), interface
         self.input_shapes = [shape for shape, _ in interface["inputs"]]
         # The loader would return the old library for a path that it has seen, and crash if the file were rewritten.
-        with tempfile.NamedTemporaryFile(suffix=".so") as copy:
-            shutil.copyfile(path, copy.name)
+        # It is written through this handle: ext4 sends a file that is opened again and truncated straight to the disk.
+        with open(path, "rb") as original, tempfile.NamedTemporaryFile(suffix=".so") as copy:
+            shutil.copyfileobj(original, copy)
+            copy.flush()
             self._library = ctypes.CDLL(copy.name)
         cleanups: list[Callable[[], object]] = [functools.partial(_ctypes.dlclose, self._library._handle)]
         self._arena = np.zeros(self._function("arena_size")(threads), np.uint8)

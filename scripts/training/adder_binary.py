@@ -22,8 +22,11 @@ if __name__ == "__main__":
     add_fashion(arguments)
     add_repeats(arguments)
     arguments.add_argument("--epochs", type=float, default=8, help="for every run")
+    arguments.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS, help="to compare")
     arguments.add_argument("--all-layers", action="store_true", help="convert the first and last layers too")
     options = arguments.parse_args()
     seeds = range(options.seeds)
-    found = run_all(partial(top1, options), [(method, seed) for method in METHODS for seed in seeds], options.jobs)
-    print_table(["Method", "Test top-1 %"], [(m, spread([found[m, seed] for seed in seeds])) for m in METHODS])
+    found = run_all(
+        partial(top1, options), [(method, seed) for method in options.methods for seed in seeds], options.jobs
+    )
+    print_table(["Method", "Test top-1 %"], [(m, spread([found[m, seed] for seed in seeds])) for m in options.methods])

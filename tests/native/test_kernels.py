@@ -68,7 +68,7 @@ def mixed(tmp_path_factory):
     layers = {"stem": nn.Conv2d(3, 19, 3), "exact": nn.Conv2d(19, 19, 3, groups=19), "gate": nn.Conv2d(19, 19, 1)}
     x = noise(16, 3, 13, 15)
     overrides = [{"pattern": "*", "precision": "int8"}, {"pattern": "exact", "precision": "float32"}]
-    build = prepare(Lambda(forward, **layers, norm=nn.LayerNorm(19), head=nn.Linear(19, 21)), x, layers=overrides)
+    build = prepare(Lambda(forward, **layers, norm=nn.LayerNorm(19), head=nn.Linear(19, 22)), x, layers=overrides)
     quantizer = Quantizer(build.graph, build.statistics, "native", build.recipe)
     graph = quantizer.lower(quantizer.simulate(quantizer.plans()[0]))
     here = edgekit.load(compile_graph(graph, tmp_path_factory.mktemp("here")))(x[:2])

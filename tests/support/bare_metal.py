@@ -1,4 +1,8 @@
-"""Runs native x86 code on Bochs's Tiger Lake, as qemu has no AVX-512. A model needs no operating system."""
+"""Runs native x86 code on Bochs's Tiger Lake, as qemu has no AVX-512. A model needs no operating system.
+
+Bochs 2.7 doubles the short displacement of an EVEX-coded VPINSRB, which it takes for a word's. So rows of bytes that
+leave 5 over a multiple of 16, for one, may be read wrongly there, and only there.
+"""
 
 import os
 import subprocess

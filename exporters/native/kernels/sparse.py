@@ -15,19 +15,15 @@ from edgekit.exporters.native.kernels.conv import find_steps
 from edgekit.exporters.native.kernels.epilogue import Ending, Epilogue, PlaneTable
 from edgekit.exporters.native.kernels.products import Arithmetic, Filter
 from edgekit.exporters.native.memory import Buffer, Planes
-from edgekit.graph.quant import LANE_BUDGET, LANE_RUN
+from edgekit.graph.quant import LANE_BUDGET, LANE_RUN, is_block_sparse
 
-_MOST_DENSITY = 0.45
-_LEAST_INPUTS = 64
-_TILE_BYTES = 28_000
+_TILE_BYTES = 29_000
 """Of turned input, which should stay in the first-level cache."""
 
 
 def is_sparse(filter: Filter) -> bool:
-    outputs, inputs, *kernel = filter.weights.shape
-    if (*kernel, *filter.stride, filter.groups) != (1,) * 5 or inputs < _LEAST_INPUTS or inputs % 4:
-        return False
-    return bool(filter.weights.reshape(outputs, -1, 4).any(-1).mean() <= _MOST_DENSITY)
+    pointwise = (*filter.weights.shape[2:], *filter.stride, filter.groups) == (1,) * 5
+    return pointwise and is_block_sparse(filter.weights[:, :, 0, 0])
 
 
 class SparseConv(Kernel):
@@ -42,7 +38,10 @@ class SparseConv(Kernel):
         self.quads = len(source.planes) * cpu.lanes // 4
         spare = cpu.registers - LANE_RUN - 2 - self.arithmetic.dot.partial_registers
         most_vectors = int(np.clip(_TILE_BYTES // (self.quads * cpu.vector_bytes), 4, min(spare, 14)))
-        self.tile_pixels = ceil(source.pixels / ceil(source.pixels / (most_vectors * cpu.lanes)))
+        # The last tile overlaps the one before, and each pays about a vector's worth for reading the lists.
+        fewest = ceil(source.pixels / (most_vectors * cpu.lanes))
+        tiles = min(range(fewest, 2 * fewest + 1), key=lambda n: n * (ceil(source.pixels / n / cpu.lanes) + 0.8))
+        self.tile_pixels = ceil(source.pixels / tiles)
         self.vectors = ceil(self.tile_pixels / cpu.lanes)
         self.workspace = Buffer(1, self.quads + cpu.lanes, self.vectors * cpu.vector_bytes, "scratch")
 
@@ -124,9 +123,13 @@ class SparseConv(Kernel):
 
 
 def _transposed(code: Code, rows: list[Value]) -> list[Value]:
-    """A square of words, by swapping ever larger corners."""
+    """A square of words: each 4×4 by zipping twice, and then by swapping ever larger corners."""
     lanes, rows = np.arange(len(rows)), [*rows]
-    for size in (1 << bit for bit in range(len(rows).bit_length() - 1)):
+    zipped = lanes // 4 * 4 + lanes % 4 // 2 + lanes % 2 * len(rows)
+    for first in [*range(0, len(rows), 4)] * 2:
+        pairs = [(rows[first + n], rows[first + n + 2]) for n in (0, 1)]
+        rows[first : first + 4] = [code.pick(a, zipped + half, b) for a, b in pairs for half in (0, 2)]
+    for size in (1 << bit for bit in range(2, len(rows).bit_length() - 1)):
         lower = np.where(lanes & size, lanes - size + len(rows), lanes)
         for n in lanes[lanes & size == 0]:
             rows[n], rows[n + size] = (code.pick(rows[n], lower + shift, rows[n + size]) for shift in (0, size))
