@@ -7,8 +7,9 @@ import numpy as np
 from edgekit.exporters.native.cpus import Cpu
 from edgekit.exporters.native.formula import copy_of
 from edgekit.exporters.native.kernels.base import Kernel, stored_codes
-from edgekit.exporters.native.kernels.channelwise import Elementwise, Regroup
+from edgekit.exporters.native.kernels.channelwise import Elementwise
 from edgekit.exporters.native.kernels.epilogue import Ending
+from edgekit.exporters.native.kernels.regroup import Regroup
 from edgekit.exporters.native.kernels.strided import Map
 from edgekit.exporters.native.memory import Planes, Strided, View, in_lanes
 from edgekit.exporters.native.terms import Term
@@ -127,4 +128,4 @@ class Holdings:
         if np.array_equal(source.channels, target.channels):
             self.kernels.append(Elementwise(name, self.cpu, Ending(copy_of(name), {name: source}, target)))
         else:
-            self.kernels.append(Regroup(name, source, target))
+            self.kernels.append(Regroup(name, self.cpu, source, target))

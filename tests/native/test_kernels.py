@@ -7,6 +7,7 @@ from torch import nn
 import edgekit
 from edgekit.exporters.native import selection
 from edgekit.exporters.native.cpus import CPUS
+from edgekit.exporters.native.kernels import regroup
 from edgekit.exporters.native.kernels.base import Kernel
 from edgekit.exporters.native.prepare import prepared
 from edgekit.exporters.native.schedule import schedule
@@ -52,6 +53,12 @@ def test_integer_kernels_equal_the_reference(cpu, seed, tmp_path):
     graph, inputs, expected = every_kernel(seed)
     for outputs in run_on(cpu, graph, inputs, tmp_path, threads=(1, 3)):
         assert_exact(outputs, expected)
+
+
+def test_channels_are_regrouped_one_by_one_where_shuffles_would_be_too_many(monkeypatch, tmp_path):
+    monkeypatch.setattr(regroup, "_MOST_SHUFFLES", 0)
+    graph, inputs, expected = every_kernel(5)
+    assert_exact(edgekit.load(compile_graph(graph, tmp_path)).run(inputs), expected)
 
 
 @pytest.fixture(scope="module")

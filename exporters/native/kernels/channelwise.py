@@ -1,4 +1,4 @@
-"""Kernels that treat each plane by itself: elementwise work, pooling, resampling, padding and regrouping."""
+"""Kernels that treat each plane by itself: elementwise work, pooling, resampling and padding."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -165,27 +165,3 @@ class Pad(Kernel):
                 loaded = load_floats(code, cpu, source.dtype, code.at(origin, (first + n * cpu.lanes) * size), lanes)
                 results.append(evaluate(code, cpu, self.formula, lambda x, loaded=loaded: constants.get(x, loaded)))  # type: ignore[misc]
             store_floats(code, cpu, target.dtype, results, end, count)
-
-
-class Regroup(Kernel):
-    """Copies channel by channel, for the rare reader that needs them in other lanes."""
-
-    def __init__(self, name: str, source: Planes, target: Planes) -> None:
-        self.name, self.views, self.sources, self.target = name, (source, target), [source], target
-        self.rows = target.height
-
-    def emit(self, call: Call) -> None:
-        code, (source, target) = call.code, self.views
-        tables = []
-        for view in self.views:
-            planes, lanes = view.positions()
-            tables.append(call.table(view.offsets()[planes] + lanes * item_bytes(view.dtype), "int32"))
-        for row in code.range(*call.rows):
-            for channel in code.range(0, source.shape[source.axis]):
-                origin, end = (
-                    code.at(call.base(view), code.entry(table, channel) + row * view.row_bytes)
-                    for view, table in zip(self.views, tables, strict=True)
-                )
-                for column in code.range(0, source.width):
-                    value = code.read(ELEMENTS[source.dtype], origin, column * source.pixel_bytes)
-                    code.write(value, end, column * target.pixel_bytes)
