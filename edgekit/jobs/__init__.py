@@ -1,1 +1,1 @@
-"""The jobs: each is a public function and the command of the same name."""
+"""One module for each command, with the function of the same name."""

@@ -19,7 +19,14 @@ from edgekit.runtimes.targets import open_target
 from edgekit.runtimes.targets.host import need_program
 from edgekit.runtimes.targets.qemu import build_counter
 
-_EXTRAS = {"torch": "", "llvmlite": "native", "accelerate": "train", "timm": "zoo", "torchvision": "zoo"}
+_EXTRAS = {
+    "torch": "",
+    "llvmlite": "native",
+    "accelerate": "train",
+    "optuna": "train",
+    "timm": "zoo",
+    "torchvision": "zoo",
+}
 _PROGRAMS = {"ssh": "openssh-client", "adb": "adb", "qemu-aarch64": "qemu-user"}
 
 

@@ -6,23 +6,22 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from edgekit.data import Data, Preprocessing, read_labels
-from edgekit.errors import InputError
+from edgekit.data import Preprocessing
 from edgekit.files import staged
-from edgekit.jobs.build import Refine, Twin, prepare
-from edgekit.jobs.checker import Checker, Metric
-from edgekit.jobs.compare import check_max_drop
-from edgekit.jobs.inputs import InputShape, Numbers, declare_inputs, set_preprocessing
-from edgekit.jobs.samples import checked_on, open_calibration, open_val, settle_if_random, split_samples, stand_in
-from edgekit.jobs.sidecars import write_beside
-from edgekit.jobs.subject import Subject, open_subject
-from edgekit.quantize import statistics, storage
+from edgekit.quantize import statistics
 from edgekit.quantize.recipe import Recipe
 from edgekit.quantize.storage import notes as storage_notes
 from edgekit.report.schema import Report
 from edgekit.runtimes.cpu import runs_native
 from edgekit.runtimes.profiler import PathLike
 from edgekit.runtimes.targets import open_target
+from edgekit.steps.build import Refine, Twin, prepare
+from edgekit.steps.checker import Checker, Metric
+from edgekit.steps.compare import check_max_drop
+from edgekit.steps.inputs import InputShape, Numbers
+from edgekit.steps.opening import check_recipe, open_model
+from edgekit.steps.samples import checked_on, open_val, settle_if_random, split_samples
+from edgekit.steps.sidecars import write_beside
 
 
 def export(
@@ -101,39 +100,7 @@ def export(
     return report
 
 
-def open_model(
-    model: Any,
-    calib: Any,
-    weights: PathLike | None,
-    labels: Any,
-    input_shape: InputShape,
-    preprocessing: PathLike | Preprocessing | None,
-    **changes: Any,
-) -> tuple[Subject, Data]:
-    """The model as the user describes it, and its calibration samples, or noise without any."""
-    subject = open_subject(model, weights)
-    subject.labels = subject.labels if labels is None else read_labels(labels)
-    declare_inputs(subject, input_shape)
-    set_preprocessing(subject, preprocessing, **changes)
-    data = stand_in(subject) if calib is None else open_calibration(subject, calib)
-    if subject.preprocessing and (subject.preprocessing.shape,) != data.sample_shapes:
-        subject.preprocessing = None  # it was for another size, and would mislead whoever runs the files
-    return subject, data
-
-
 def _listed(names: str | Sequence[str] | None) -> list[str] | None:
     if names is None:
         return None
     return [*dict.fromkeys(name.strip() for name in (names.split(",") if isinstance(names, str) else names))]
-
-
-def check_recipe(recipe: Recipe, calib: Any, metric: Metric | None) -> None:
-    storage.check_form(recipe.storage, recipe.precision)
-    if recipe.precision == "int8" and calib is None:
-        raise InputError("int8 needs samples to calibrate on: give --calib, or --precision float32")
-    if recipe.precision != "int8" and (recipe.strict or "int8" in (recipe.input, recipe.output)):
-        raise InputError("--strict, and int8 input or output, need --precision int8")
-    if recipe.strict and any(override.precision != "int8" for override in recipe.layers):
-        raise InputError("--strict allows no float32 layer, but the recipe asks for one")
-    if metric is not None and recipe.max_drop is None:
-        raise InputError("a metric needs max_drop: how many of its points a file may lose")

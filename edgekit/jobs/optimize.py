@@ -12,30 +12,31 @@ from edgekit.capture.stored import StoredModel
 from edgekit.data import Data, Preprocessing
 from edgekit.errors import InputError
 from edgekit.files import staged
-from edgekit.jobs.budgets import check_timed, latency_failures, one_format, size_failures
-from edgekit.jobs.checker import Metric
-from edgekit.jobs.compare import DEFAULT_MAX_DROP, check_max_drop
-from edgekit.jobs.export import check_recipe, open_model
-from edgekit.jobs.inputs import InputShape
-from edgekit.jobs.materials import Materials
-from edgekit.jobs.sidecars import write_beside
-from edgekit.jobs.subject import Subject
-from edgekit.jobs.workshop import Workshop
 from edgekit.quantize.recipe import Recipe
 from edgekit.report.schema import Report
 from edgekit.report.tradeoff import Goal, Precision, Structure, TradeOff
 from edgekit.runtimes.profiler import PathLike
 from edgekit.runtimes.targets import open_target
+from edgekit.steps.checker import Metric
+from edgekit.steps.compare import DEFAULT_MAX_DROP, check_max_drop
+from edgekit.steps.inputs import InputShape
+from edgekit.steps.opening import check_recipe, open_model
+from edgekit.steps.sidecars import write_beside
+from edgekit.steps.subject import Subject
 from edgekit.tuning import limits
-from edgekit.tuning.budget import Budget
-from edgekit.tuning.explorer import Explorer, Knobs, OutOfTime
+from edgekit.tuning.checks import check_timed, latency_failures, one_format, size_failures
+from edgekit.tuning.optimize.budget import Budget
+from edgekit.tuning.optimize.explorer import Explorer, Knobs, OutOfTime
+from edgekit.tuning.optimize.materials import Materials
+from edgekit.tuning.optimize.workshop import Workshop
 
 CHECKPOINT = "optimized.safetensors"
 
 _HELD_BACK_VALUES, _FEWEST_HELD_BACK, _MOST_HELD_BACK = 30_000_000, 50, 1000
 """The smaller the samples, the more of them every candidate can be run on."""
-_SHORT_TUNING, _LONG_TUNING = 0.025, 0.3
+_SHORT_TUNING, _LONG_TUNING = 0.025, 0.35
 """Shares of the time."""
+_LONG_EPOCHS = 10
 
 
 def optimize(
@@ -150,16 +151,17 @@ def _explore(explorer: Explorer, workshop: Workshop, budget: Budget, goal: Goal)
     """Whether the search came to its end in time."""
     allowed, finished = workshop.clock.allowed, True
     if tunes := explorer.knobs.structural and workshop.materials.train is not None:
-        explorer.steps = workshop.tuning_steps(_SHORT_TUNING * allowed)
-        workshop.reserved_seconds = (_LONG_TUNING + 2 * _SHORT_TUNING) * allowed
+        explorer.steps = workshop.tuning_steps(_SHORT_TUNING * allowed, epochs=1)
+        workshop.reserved_seconds = _LONG_TUNING * allowed
     try:
         explorer.explore(budget, goal)
     except OutOfTime:
         finished = False
     if tunes:
         workshop.reserved_seconds = 0
+        steps = workshop.tuning_steps(workshop.seconds_to_spare(), _LONG_EPOCHS, after=len(explorer.candidates))
         try:
-            explorer.polish(budget, goal, workshop.tuning_steps(_LONG_TUNING * allowed))
+            explorer.polish(budget, goal, max(steps, explorer.steps))
         except OutOfTime:
             finished = False
     return finished

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from edgekit.errors import InputError
-from edgekit.jobs.reference import describe_file, model_files
 from edgekit.report.schema import Report
 from edgekit.report.write import write_report
 from edgekit.runtimes.load import check_threads, read_manifest
 from edgekit.runtimes.profiler import PathLike, distinct_names, profile_files
 from edgekit.runtimes.targets import open_target
+from edgekit.steps.reference import describe_file, model_files
 
 
 def profile(

@@ -17,13 +17,13 @@ from edgekit.compress.gradual import Imitation
 from edgekit.compress.masks import Sparsity
 from edgekit.data import Data, IndexedData, open_data, spool
 from edgekit.errors import InputError
-from edgekit.jobs.compare import check_max_drop, compare, judge, looks_like_classifier
 from edgekit.manifest import Manifest, Port
 from edgekit.models import resolve
 from edgekit.models.card import card_of
 from edgekit.models.checkpoint import save_checkpoint
 from edgekit.models.untrained import mark_untrained
 from edgekit.report.compression import Cost, Pruning, Step
+from edgekit.steps.compare import check_max_drop, compare, judge, looks_like_classifier
 from edgekit.training import Distillation, Objective, Samples, Supervised, fit
 from edgekit.training.loop import is_main_process
 from edgekit.training.objective import Inputs

@@ -13,9 +13,7 @@ from torch import nn
 from edgekit.data import IndexedData, read_labels
 from edgekit.errors import InputError
 from edgekit.exporters import FILE_NAMES
-from edgekit.jobs.budgets import check_timed, latency_failures, one_format
 from edgekit.jobs.export import export
-from edgekit.jobs.timing_bench import Timing, TimingBench
 from edgekit.models import load_checkpoint, save_checkpoint
 from edgekit.models.card import update_card
 from edgekit.models.untrained import forget
@@ -30,10 +28,12 @@ from edgekit.training import Samples, Supervised, splits
 from edgekit.training.run import FROM_SCRATCH, Run, hold_out, plan
 from edgekit.training.setup import open_indexed, resized
 from edgekit.tuning import limits
+from edgekit.tuning.checks import check_timed, latency_failures, one_format
 from edgekit.tuning.journal import Journal
-from edgekit.tuning.latency import unseen_errors, work_of
-from edgekit.tuning.space import Space
-from edgekit.tuning.tournament import Entry, Tournament, Trim
+from edgekit.tuning.search.latency import unseen_errors, work_of
+from edgekit.tuning.search.space import Space
+from edgekit.tuning.search.timing_bench import Timing, TimingBench
+from edgekit.tuning.search.tournament import Entry, Tournament, Trim
 
 # The share of the time by which each stage is over. Training the result has the rest.
 _TIMING, _HEATS, _FINAL, _TRIMMING = 0.12, 0.42, 0.54, 0.64

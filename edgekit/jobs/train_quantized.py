@@ -9,11 +9,11 @@ from typing import Any
 from edgekit.errors import InputError
 from edgekit.graph import Graph
 from edgekit.jobs.export import export
-from edgekit.jobs.subject import open_subject
 from edgekit.metrics.classification import are_probabilities
 from edgekit.quantize.recipe import Recipe
 from edgekit.report.schema import Report
 from edgekit.report.write import write_report
+from edgekit.steps.subject import open_subject
 from edgekit.training import Samples, fit, splits
 from edgekit.training.loop import is_main_process
 from edgekit.training.qat import Imitation, QuantizedModel

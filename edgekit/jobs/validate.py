@@ -6,8 +6,6 @@ from typing import Any
 
 from edgekit.data import Data, Preprocessing, open_data, read_labels
 from edgekit.errors import InputError
-from edgekit.jobs.compare import check_max_drop, compare, judge, looks_like_classifier
-from edgekit.jobs.reference import OpenReference, describe_file, model_files, open_reference
 from edgekit.manifest import Manifest
 from edgekit.report.accuracy import Accuracy
 from edgekit.report.schema import Report
@@ -15,6 +13,8 @@ from edgekit.report.write import write_report
 from edgekit.runtimes.load import read_manifest
 from edgekit.runtimes.profiler import PathLike, distinct_names
 from edgekit.runtimes.targets import open_target
+from edgekit.steps.compare import check_max_drop, compare, judge, looks_like_classifier
+from edgekit.steps.reference import OpenReference, describe_file, model_files, open_reference
 
 
 def validate(

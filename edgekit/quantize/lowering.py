@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from edgekit.graph import OPS, Graph, Kind, Node, Quant, compose, rewrites
+from edgekit.graph import OPS, Graph, Kind, Node, Quant, compose, rewrites, rewriting
 from edgekit.graph.quant import ACTIVATION_LEVELS
 from edgekit.quantize.formats import FormatRules
 
@@ -107,7 +107,7 @@ def fold_factors(graph: Graph) -> Graph:
             return new.add("mul", new.add("convert", node.inputs[0]), before, name=node.output)
         return None
 
-    return rewrites.apply(graph.rewritten(fold), rewrites.fold_into_layer_before, rewrites.fold_into_layer_after)
+    return rewriting.apply(graph.rewritten(fold), rewrites.fold_into_layer_before, rewrites.fold_into_layer_after)
 
 
 def widen_for_kernels(graph: Graph, nodes: Collection[Node], grids: Mapping[str, Quant]) -> dict[str, Quant]:

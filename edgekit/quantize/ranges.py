@@ -11,19 +11,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from edgekit.graph import Graph, Kind, Node, Quant
-from edgekit.graph.quant import ACTIVATION_LEVELS
 from edgekit.quantize.formats import FormatRules
+from edgekit.quantize.grid_design import Design, Grid, design_grids
 from edgekit.quantize.sharing import Sharing, find_sharing
 from edgekit.quantize.statistics import PROBE_LEVELS, Statistics
 
 _TRIM_COST = 1e-5
 """Trimming raises the worst error to lower the mean, which a gain smaller than this is not worth."""
-_TRIMS = np.geomspace(1, 0.18, 8)
-_ZERO_POINTS = np.unique(np.rint(np.linspace(1, 15.9, 48) ** 2))
-_SMALLEST_FACTOR = 2.0**-9
 _HEADROOM_SHARE, _MOST_HEADROOM = 0.2, 2.0
-_SLACK = 0.05
-"""Channels that matter little get more room than they were seen to need, for this share of extra noise."""
 
 
 @dataclass(frozen=True)
@@ -45,70 +40,6 @@ class Ranges:
     """At the output, from rounding and clipping each tensor."""
     weight_errors: dict[str, float]
     """At the output, from rounding each layer's weights."""
-
-
-@dataclass
-class _Grid:
-    """The channels of all the tensors on one grid, end to end."""
-
-    tensors: list[str]
-    samples: int
-    factor_ids: np.ndarray
-    gains: np.ndarray
-    probed_steps: np.ndarray
-    """[fine or coarse, channel]: the steps at which the gains were measured."""
-    peaks: np.ndarray
-    pulls: np.ndarray
-    room: np.ndarray
-    """[side, channel]: how far from zero a range may usefully reach."""
-    steepness: np.ndarray
-    """How a sample's clipping error grows with the depth of the cut: a deeper cut into a map meets more pixels."""
-
-    @property
-    def gain(self) -> np.ndarray:
-        return self.gains[0]
-
-    def rounding_error(self, step: np.ndarray) -> np.ndarray:
-        fine, coarse = np.log(self.probed_steps)
-        share = ((np.log(step + 1e-30) - fine) / (coarse - fine + 0.1)).clip(0, 1)
-        return (self.gains[0] * (1 - share) + self.gains.max(0) * share) * step**2 / 12
-
-    def clipping_error(self, reach: np.ndarray, folds: list[int]) -> np.ndarray:
-        """[side, channel], on average over the samples of these folds."""
-        peaks = self.peaks[folds]
-        depth = 2 * (np.minimum(peaks, self.room[:, None]) - reach[:, None].astype(np.float32)).clip(min=0)
-        errors = np.square(self.pulls[folds] * (depth / np.maximum(peaks, 1e-30)) ** self.steepness) / 2
-        # Only the highest peaks were kept. Where the cut reaches the lowest of them, it reaches other samples too.
-        unseen = max(self.samples / 2 / peaks.shape[2] - 1, 0) * depth.min(2) / np.maximum(depth.max(2), 1e-30)
-        return (errors.sum(2) * (1 + unseen)).mean(0) / (self.samples / 2)
-
-    def reach(self, folds: list[int], trim: bool) -> np.ndarray:
-        """[side, channel]. Trimming gives up a map's rare peaks, where a finer step is worth more."""
-        observed = np.minimum(self.peaks[folds].max((0, 2)), self.room)
-        if not trim:
-            return observed
-        # A bounded side is never cut: values gather there, where no gradient would warn of the harm.
-        cuttable = np.isinf(self.room) & (self.steepness > 1)
-        options = np.stack([observed * np.where(cuttable, share, 1) for share in _TRIMS])
-        errors = [
-            self.rounding_error(option.sum(0) / ACTIVATION_LEVELS) + self.clipping_error(option, folds).sum(0)
-            for option in options
-        ]
-        return np.take_along_axis(options, np.argmin(errors, 0)[None, None], 0)[0]
-
-
-@dataclass
-class _Design:
-    scale: float
-    zero_point: np.ndarray
-    factor: np.ndarray
-
-    def rounding_error(self, grid: _Grid) -> np.ndarray:
-        return grid.rounding_error(self.scale * self.factor)
-
-    def clipping_error(self, grid: _Grid, fold: int) -> np.ndarray:
-        reach = np.stack([self.zero_point, ACTIVATION_LEVELS - self.zero_point]) * self.scale * self.factor
-        return grid.clipping_error(reach, [fold]).sum(0)
 
 
 def choose_ranges(
@@ -137,7 +68,7 @@ def choose_ranges(
             limit = min(weight_levels or 127, rules.limit(graph, node))
             layers[node.inputs[0]].append(_WeightNoise(graph, statistics, node, limit))
 
-    chosen: list[tuple[_Grid, _Design, np.ndarray]] = []
+    chosen: list[tuple[Grid, Design, np.ndarray]] = []
     for family in sharing.families:
         grids = _flatten(graph, statistics, sharing, family, copies, caution)
         extra = sum(factor_costs.get(x, 0.0) for grid in grids for x in grid.tensors)
@@ -161,7 +92,7 @@ def choose_ranges(
     return ranges
 
 
-def _parts(graph: Graph, grid: _Grid) -> list[tuple[str, slice]]:
+def _parts(graph: Graph, grid: Grid) -> list[tuple[str, slice]]:
     ends = np.cumsum([graph[x].channels for x in grid.tensors])
     return [(x, slice(end - graph[x].channels, end)) for x, end in zip(grid.tensors, ends, strict=True)]
 
@@ -173,7 +104,7 @@ def _flatten(
     family: list[list[str]],
     copies: Collection[str],
     caution: float,
-) -> list[_Grid]:
+) -> list[Grid]:
     numbers = np.unique(np.concatenate([[0], *(sharing.factor_ids[x] for mates in family for x in mates)]))
 
     def channels_of(name: str) -> list[np.ndarray]:
@@ -191,9 +122,9 @@ def _flatten(
             ones * (1.5 if is_map else 1.0),
         ]
 
-    def grid_of(mates: list[str]) -> _Grid:
+    def grid_of(mates: list[str]) -> Grid:
         columns = (np.concatenate(parts, -1) for parts in zip(*map(channels_of, mates), strict=True))
-        return _Grid(mates, statistics.samples, *columns)
+        return Grid(mates, statistics.samples, *columns)
 
     return [*map(grid_of, family)]
 
@@ -201,11 +132,11 @@ def _flatten(
 def _best_designs(
     graph: Graph,
     rules: FormatRules,
-    grids: list[_Grid],
+    grids: list[Grid],
     layers: "Mapping[str, list[_WeightNoise]]",
     factor_cost: float,
     search: Search,
-) -> tuple[list[_Design], list[np.ndarray]]:
+) -> tuple[list[Design], list[np.ndarray]]:
     reaches = {
         trim: [[grid.reach(folds, trim) for grid in grids] for folds in ([0], [1], [0, 1])]
         for trim in dict(search.reaches)
@@ -213,13 +144,13 @@ def _best_designs(
     candidates = []
     for strength in search.strengths if any(grid.factor_ids.any() for grid in grids) else (0.0,):
         fixed_cost = factor_cost if strength else 0.0
-        for grid, design in zip(grids, _design(rules, grids, reaches[False][2], strength, 1.0), strict=True):
+        for grid, design in zip(grids, design_grids(rules, grids, reaches[False][2], strength, 1.0), strict=True):
             for name, part in _parts(graph, grid):
                 fixed_cost += sum(layer.error(design.factor[part]) for layer in layers[name])
         for trim, margin in search.reaches:
             errors = [np.zeros(len(grid.gain)) for grid in grids]
             for fold in range(2):
-                designs = _design(rules, grids, reaches[trim][fold], strength, margin)
+                designs = design_grids(rules, grids, reaches[trim][fold], strength, margin)
                 for error, grid, design in zip(errors, grids, designs, strict=True):
                     error += (design.rounding_error(grid) + design.clipping_error(grid, 1 - fold)) / 2
             candidates.append(
@@ -227,57 +158,7 @@ def _best_designs(
             )
     # A tie, as where the output ignores a tensor, goes to the first: the plain range.
     _, trim, strength, margin, errors = min(candidates, key=lambda candidate: candidate[0])
-    return _design(rules, grids, reaches[trim][2], strength, margin), errors
-
-
-def _design(
-    rules: FormatRules, grids: list[_Grid], seen: list[np.ndarray], strength: float, margin: float
-) -> list[_Design]:
-    """Grids that cover `seen`, which has each channel's reach below and above zero."""
-    factors = np.full(max(grid.factor_ids.max() for grid in grids) + 1, _SMALLEST_FACTOR)
-    needs, zero_points = [], []
-    for grid, observed in zip(grids, seen, strict=True):
-        widened = np.minimum(np.maximum(observed * margin, (margin - 1) * observed.mean(0)), grid.room)
-        reach = np.zeros((2, len(factors)))
-        for side in range(2):
-            np.maximum.at(reach[side], grid.factor_ids, widened[side])
-        reach = (
-            reach[:, grid.factor_ids] if reach.any() else np.minimum(grid.room, 1.0).max(1, keepdims=True) + 0 * widened
-        )
-        gain = np.bincount(grid.factor_ids, grid.gain)[grid.factor_ids]
-        own_zero_points = rules.channel_grids and strength > 0 and grid.factor_ids.all()
-        zero_point, need = _own_zero_points(reach) if own_zero_points else _common_zero_point(reach, gain, strength)
-        wanted = (need / need.max()) ** strength
-        roomy = np.sqrt(_SLACK * np.mean(gain * wanted**2) / np.maximum(gain, 1e-30)) if gain.any() else 1.0
-        np.maximum.at(factors, grid.factor_ids, np.maximum(wanted, roomy).clip(max=1))
-        needs.append(need)
-        zero_points.append(zero_point)
-    factors[0] = 1.0
-    return [
-        _Design(float((need / factors[grid.factor_ids]).max()), zero_point, factors[grid.factor_ids])
-        for grid, need, zero_point in zip(grids, needs, zero_points, strict=True)
-    ]
-
-
-def _steps_needed(reach: np.ndarray, zero_point: np.ndarray) -> np.ndarray:
-    below, above = np.maximum(zero_point, 0.5), np.maximum(ACTIVATION_LEVELS - zero_point, 0.5)
-    return np.maximum(reach[0] / below, reach[1] / above).clip(min=1e-12)
-
-
-def _own_zero_points(reach: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    # A trace of the whole tensor's reach gives a channel that was always zero somewhere to go.
-    below, above = reach + 1e-6 * reach.max(1, keepdims=True) + 1e-30
-    zero_point = np.rint(ACTIVATION_LEVELS * below / (below + above))
-    return zero_point, _steps_needed(reach, zero_point)
-
-
-def _common_zero_point(reach: np.ndarray, gain: np.ndarray, strength: float) -> tuple[np.ndarray, np.ndarray]:
-    plain, _ = _own_zero_points(reach.max(1, keepdims=True))
-    options = np.concatenate([plain, _ZERO_POINTS if strength and reach[0].any() else []])[:, None]
-    needs = _steps_needed(reach, options)
-    steps = needs**strength * needs.max(1, keepdims=True) ** (1 - strength)
-    best = np.argmin(steps**2 @ gain)
-    return np.full(len(gain), options[best, 0]), needs[best]
+    return design_grids(rules, grids, reaches[trim][2], strength, margin), errors
 
 
 class _WeightNoise:

@@ -8,7 +8,7 @@ from edgekit.report.result import Result
 from edgekit.report.schema import Report
 from edgekit.report.terminal import plain
 from edgekit.training.run import Training
-from edgekit.tuning.tournament import Entry, Trim
+from edgekit.tuning.search.tournament import Entry, Trim
 
 
 class Search(Result):

@@ -1,1 +1,1 @@
-"""How `optimize` and `search` choose. Building and measuring files is left to the jobs."""
+"""The jobs that work to a budget. Both read their limits alike, and keep a journal of finished stages."""

@@ -12,7 +12,7 @@ from edgekit.errors import InputError
 from edgekit.manifest import Manifest
 from edgekit.runtimes.harness.tflite_engine import TFLiteEngine, outside_xnnpack
 from edgekit.runtimes.targets.base import ColdStart
-from edgekit.runtimes.targets.connection import Process
+from edgekit.runtimes.targets.process import Process
 from edgekit.runtimes.targets.shell import Shell, ShellEngine, read_array, receiving, send_files
 
 RUNTIME = "LiteRT's benchmark_model"

@@ -19,7 +19,7 @@ from edgekit.runtimes.findings import Cpu
 from edgekit.runtimes.formats import check_architecture
 from edgekit.runtimes.harness import machine, timing, wire
 from edgekit.runtimes.targets.base import Target, TargetEngine, Timed
-from edgekit.runtimes.targets.connection import Process
+from edgekit.runtimes.targets.process import Process
 
 _READY = b"edgekit shell ready\n"
 _SAY_READY = f"echo; echo {_READY.decode().strip()}"

@@ -9,9 +9,10 @@ from urllib.parse import unquote
 
 from edgekit.errors import InputError
 from edgekit.runtimes.targets.base import Target
-from edgekit.runtimes.targets.connection import BOOTSTRAP, LEASE_SECONDS, TargetError, connect
+from edgekit.runtimes.targets.connection import BOOTSTRAP, connect
 from edgekit.runtimes.targets.harnessed import HarnessedTarget
 from edgekit.runtimes.targets.host import need_program
+from edgekit.runtimes.targets.process import LEASE_SECONDS, TargetError
 from edgekit.runtimes.targets.shell import Shell, ShellTarget
 
 _ADDRESS = re.compile(

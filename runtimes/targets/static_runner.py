@@ -21,8 +21,8 @@ from edgekit.runtimes.formats import native_manifest_bytes
 from edgekit.runtimes.harness.engine import Refusal
 from edgekit.runtimes.harness.native_engine import check_status, describe_step
 from edgekit.runtimes.targets.base import ColdStart
-from edgekit.runtimes.targets.connection import LEASE_SECONDS, Process
 from edgekit.runtimes.targets.host import run_program
+from edgekit.runtimes.targets.process import LEASE_SECONDS, Process
 from edgekit.runtimes.targets.shell import Shell, ShellEngine, read_array
 
 RUNTIME = "native code in the static runner"

@@ -2,33 +2,28 @@
 
 import ctypes
 import json
-import os
 import re
 import shutil
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
+from commands import run_command
 from models import ALL_INT8, ENTRIES, load
 from timing import interleaved_ms, open_file
 
 import edgekit
 from edgekit import compress
-from edgekit.jobs import build
+from edgekit.steps import build
 
 
 def _export_cost(*arguments) -> list[str]:
     with tempfile.TemporaryDirectory() as out:
-        start = time.perf_counter()
-        child = subprocess.Popen(
-            [sys.executable, "-m", "edgekit", "export", *arguments, "-o", out], stdout=subprocess.DEVNULL
-        )
-        _, status, usage = os.wait4(child.pid, 0)
-        assert status == 0
-        return [f"{time.perf_counter() - start:.0f}", f"{usage.ru_maxrss * 1024 / 1e9:.2f}"]
+        seconds, peak_gb, status = run_command("export", *arguments, "-o", out)
+    assert status == 0
+    return [f"{seconds:.0f}", f"{peak_gb:.2f}"]
 
 
 def _peer_seconds(setting, model) -> str:

@@ -1,4 +1,7 @@
-"""Measures edgekit beside its peers, and writes the tables of docs/benchmarks.md. Start it with `run`."""
+"""Measures edgekit beside its peers, and writes the tables of docs/benchmarks.md and the README.
+
+Start it with `run`.
+"""
 
 import argparse
 import re
@@ -6,7 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import accuracy
+import commands
 import costs
+import headline
 import speed
 from models import ENTRIES, make_files
 
@@ -16,8 +21,10 @@ SECTIONS = {
     "robustness": accuracy.robustness,
     "native": costs.native,
     "export": costs.export,
+    "optimize": commands.optimize,
+    "commands": commands.tables,
 }
-PAGE = Path(__file__).parents[2] / "docs" / "benchmarks.md"
+PAGE, README = (Path(__file__).parents[2] / name for name in ("docs/benchmarks.md", "README.md"))
 
 
 @dataclass
@@ -38,6 +45,17 @@ def markdown(rows: list[list[str]]) -> str:
     return "".join(f"| {' | '.join(row)} |\n" for row in (head, ["---", *["--:"] * (len(head) - 1)], *body))
 
 
+def write_table(page: Path, name: str, rows: list[list[str]]) -> None:
+    before, start, rest = page.read_text().partition(f"<!-- {name} -->\n")
+    page.write_text(before + start + markdown(rows) + rest[rest.index("<!-- end -->") :])
+
+
+def read_table(name: str) -> list[dict[str, str]]:
+    text = PAGE.read_text().partition(f"<!-- {name} -->\n")[2].partition("<!-- end -->")[0]
+    head, _, *body = ([cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines())
+    return [dict(zip(head, row, strict=True)) for row in body]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", type=Path, help="a folder with calib/ and val/")
@@ -54,8 +72,9 @@ def main() -> None:
         for name, rows in SECTIONS[section](setting).items():
             print(markdown(rows), flush=True)
             if options.write:
-                before, start, rest = PAGE.read_text().partition(f"<!-- {name} -->\n")
-                PAGE.write_text(before + start + markdown(rows) + rest[rest.index("<!-- end -->") :])
+                write_table(PAGE, name, rows)
+    if options.write:
+        write_table(README, "headline", headline.table(read_table("native speed"), read_table("accuracy")))
 
 
 if __name__ == "__main__":

@@ -13,13 +13,13 @@ import torch
 from architectures import ARCHITECTURES, Architecture
 
 import edgekit
-from edgekit.jobs.build import Build
-from edgekit.jobs.samples import open_calibration
-from edgekit.jobs.subject import open_subject
 from edgekit.models.untrained import batch_norms, seeded, settle
 from edgekit.quantize.recipe import Recipe
 from edgekit.quantize.statistics import gather
 from edgekit.runtimes.targets import open_target
+from edgekit.steps.build import Build
+from edgekit.steps.samples import open_calibration
+from edgekit.steps.subject import open_subject
 
 CALIBRATING, CHECKING = 16, 4
 TOLERANCE = 1e-4

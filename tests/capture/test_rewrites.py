@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from edgekit.capture import capture
-from edgekit.graph import Graph, compose, rewrites
+from edgekit.graph import Graph, compose, rewrites, rewriting
 from edgekit.quantize.executor import Executor
 from support.graphs import noise, predict, relative_error, trained_norm
 
@@ -191,7 +191,7 @@ def test_every_rule_has_cases():
 def test_fires_and_keeps_the_outputs(rule, make):
     graph = built(make)
     before = outline(graph)
-    rewritten = rewrites.apply(graph, getattr(rewrites, rule))
+    rewritten = rewriting.apply(graph, getattr(rewrites, rule))
     assert outline(rewritten) != before == outline(graph)
     assert_same_outputs(graph, rewritten)
     assert_same_outputs(graph, rewrites.simplify(graph))
@@ -200,7 +200,7 @@ def test_fires_and_keeps_the_outputs(rule, make):
 @pytest.mark.parametrize(("rule", "make"), each(1))
 def test_declines(rule, make):
     graph = built(make)
-    assert outline(rewrites.apply(graph, getattr(rewrites, rule))) == outline(graph)
+    assert outline(rewriting.apply(graph, getattr(rewrites, rule))) == outline(graph)
     assert_same_outputs(graph, rewrites.simplify(graph))
 
 

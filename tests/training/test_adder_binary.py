@@ -84,6 +84,18 @@ def test_binary_connect_propagates_signs_and_updates_clipped_real_weights():
     assert layer.weight.tolist() == [[1, -1, 1, -1]]
 
 
+def test_stochastic_weights_drift_to_their_bounds_in_training_only():
+    model = nn.Linear(50, 4)
+    with binary_connect(model, stochastic=True, keep_ends=False):
+        model.eval()(torch.zeros(1, 50))
+        start = model.weight.clone()
+        model(torch.zeros(1, 50))
+        assert torch.equal(model.weight, start)
+        for _ in range(600):
+            model.train()(torch.zeros(1, 50))
+    assert torch.equal(model.weight, start.sign() * model.weight.max())
+
+
 def test_stochastic_binarization_draws_by_the_hard_sigmoid_and_tests_with_real_weights():
     binarize = Binarize(stochastic=True)
     weights = torch.tensor([-2, -0.5, 0, 0.8, 1]).expand(20_000, -1)

@@ -12,10 +12,10 @@ from typer.testing import CliRunner
 import edgekit
 from edgekit.cli import create_app
 from edgekit.data import Preprocessing
-from edgekit.jobs import workshop
-from edgekit.jobs.materials import Materials
 from edgekit.report.schema import Report
 from edgekit.report.tradeoff import Structure
+from edgekit.tuning.optimize import workshop
+from edgekit.tuning.optimize.materials import Materials
 
 IMAGES, LABELS = load_digits(return_X_y=True)
 PIXELS = (IMAGES.reshape(-1, 1, 8, 8) * 15).astype(np.uint8).repeat(2, 2).repeat(2, 3)
@@ -97,7 +97,7 @@ def test_a_tuned_model_never_sees_what_judges_it_and_moves_with_its_recipe(tmp_p
         return training(self, side)
 
     monkeypatch.setattr(Materials, "training", spy)
-    monkeypatch.setattr(workshop.Workshop, "tuning_steps", lambda _, seconds: round(seconds / 10))
+    monkeypatch.setattr(workshop.Workshop, "tuning_steps", lambda _, seconds, epochs, after=0: 5 * epochs)
     stop_after(monkeypatch, 4, workshop.OutOfTime)
     report = edgekit.optimize(model(), CALIB, tmp_path / "out", "tflite", max_size=60_000, train=X[:800], max_drop=10)
 

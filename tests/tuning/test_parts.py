@@ -9,11 +9,12 @@ from edgekit.models import load_checkpoint, save_checkpoint
 from edgekit.models.architecture import BLOCKS, Architecture, Stage
 from edgekit.models.card import Origin
 from edgekit.models.source import build
-from edgekit.tuning import limits, trimming
-from edgekit.tuning.drop import expected_drop
+from edgekit.tuning import limits
 from edgekit.tuning.journal import Journal
-from edgekit.tuning.latency import Predictor, unseen_errors, work_of
-from edgekit.tuning.space import Space, create_study, fit_width
+from edgekit.tuning.optimize.drop import expected_drop
+from edgekit.tuning.search import trimming
+from edgekit.tuning.search.latency import Predictor, unseen_errors, work_of
+from edgekit.tuning.search.space import Space, create_study, fit_width
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,9 @@ from typer.testing import CliRunner
 import edgekit
 from edgekit.cli import create_app
 from edgekit.jobs import search as job
-from edgekit.jobs.timing_bench import TimingBench
-from edgekit.tuning import tournament
-from edgekit.tuning.latency import work_of
+from edgekit.tuning.search import tournament
+from edgekit.tuning.search.latency import work_of
+from edgekit.tuning.search.timing_bench import TimingBench
 
 IMAGES, LABELS = load_digits(return_X_y=True)
 PIXELS = (IMAGES.reshape(-1, 8, 8) * 15).astype(np.uint8)

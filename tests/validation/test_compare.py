@@ -6,9 +6,9 @@ from scipy.special import rel_entr, softmax
 
 from edgekit import InputError
 from edgekit.data import open_data
-from edgekit.jobs.compare import compare, judge
 from edgekit.manifest import Manifest, Port
 from edgekit.metrics.classification import paired_interval
+from edgekit.steps.compare import compare, judge
 
 
 @dataclass

@@ -13,8 +13,8 @@ from typer.testing import CliRunner
 import edgekit
 from edgekit.cli import create_app
 from edgekit.data import Preprocessing
-from edgekit.jobs.sidecars import write_sidecars
 from edgekit.manifest import MANIFEST_KEY, Manifest, Port
+from edgekit.steps.sidecars import write_sidecars
 
 COLOURS = ["red", "green", "blue"]
 

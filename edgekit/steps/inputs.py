@@ -9,9 +9,9 @@ from edgekit.capture import limits
 from edgekit.capture.stored import InputSpec
 from edgekit.data import Preprocessing
 from edgekit.errors import InputError
-from edgekit.jobs.subject import Subject
 from edgekit.models.card import for_channels
 from edgekit.runtimes.profiler import PathLike
+from edgekit.steps.subject import Subject
 
 InputShape = str | Sequence[int] | Sequence[str | Sequence[int]] | None
 Numbers = str | float | Sequence[float] | None

@@ -10,10 +10,6 @@ from pathlib import Path
 import numpy as np
 
 from edgekit.errors import InputError
-from edgekit.jobs.build import Build, prepare, resolved
-from edgekit.jobs.compare import Runner, compare, judge
-from edgekit.jobs.materials import Materials, Side, in_order
-from edgekit.jobs.restructuring import Restructurer
 from edgekit.progress import say
 from edgekit.quantize import statistics, storage
 from edgekit.quantize.precision import Plan
@@ -21,12 +17,17 @@ from edgekit.quantize.recipe import FASTEST, Recipe
 from edgekit.report.tables import candidate_line
 from edgekit.report.tradeoff import Candidate, Setting, Structure
 from edgekit.runtimes.profiler import profile_files
-from edgekit.tuning.drop import expected_drop
-from edgekit.tuning.explorer import OutOfTime
+from edgekit.steps.build import Build, prepare, resolved
+from edgekit.steps.compare import Runner, compare, judge
 from edgekit.tuning.journal import Journal
 from edgekit.tuning.limits import Clock
+from edgekit.tuning.optimize.drop import expected_drop
+from edgekit.tuning.optimize.explorer import OutOfTime
+from edgekit.tuning.optimize.materials import Materials, Side, in_order
+from edgekit.tuning.optimize.restructuring import Restructurer
 
 _TIMING_SECONDS = 0.6
+_LEAST_EPOCH_STEPS = 100
 _UNTRIED_CHANGE = 2.0
 """Until one is made, a changed model is taken to need this many times as long as the original."""
 
@@ -94,9 +95,17 @@ class Workshop:
         calibrated = self._calibrate(setting.structure)
         return replace(calibrated.build, recipe=calibrated.recipe(setting))
 
-    def tuning_steps(self, seconds: float) -> int:
+    def tuning_steps(self, seconds: float, epochs: int, after: int = 0) -> int:
+        """As many as fit into both. The answer is kept, so that `after` as many candidates a resumed run agrees."""
         self._seconds_per_step = self.journal.recall("pace", (), float, self.restructurer.seconds_per_step)
-        return max(int(seconds / self._seconds_per_step), 2)
+        most = epochs * max(self.restructurer.steps_per_epoch(), _LEAST_EPOCH_STEPS)
+        steps = max(min(int(seconds / self._seconds_per_step), most), 2)
+        return self.journal.recall("steps", (epochs, after, self.clock.allowed), int, lambda: steps)
+
+    def seconds_to_spare(self) -> float:
+        """For training one more changed model, which may then need two tries at its bits."""
+        changed = Setting(structure=Structure(macs=1))
+        return 0.85 * (self.clock.left - self._seconds_for(changed) - 2 * self._made[0].seconds)
 
     def _seconds_for(self, setting: Setting) -> float:
         """To make this candidate, and after it the chosen file and its check."""

@@ -11,14 +11,14 @@ import numpy as np
 
 from edgekit.data import Data, IndexedData
 from edgekit.errors import InputError
-from edgekit.jobs.build import prepare
-from edgekit.jobs.checker import Checker, Metric
-from edgekit.jobs.compare import Reference
-from edgekit.jobs.inputs import fitted
-from edgekit.jobs.samples import Samples, checked_on, open_for, open_val, settle_if_random, split_samples
-from edgekit.jobs.subject import Subject
 from edgekit.quantize.recipe import Recipe
 from edgekit.runtimes.targets import Target
+from edgekit.steps.build import prepare
+from edgekit.steps.checker import Checker, Metric
+from edgekit.steps.compare import Reference
+from edgekit.steps.inputs import fitted
+from edgekit.steps.samples import Samples, checked_on, open_for, open_val, settle_if_random, split_samples
+from edgekit.steps.subject import Subject
 from edgekit.training import Samples as TrainingSamples
 from edgekit.training.setup import open_indexed
 

@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from edgekit.data import Data, IndexedData
-from edgekit.jobs.build import Build, Built
-from edgekit.jobs.compare import Reference, compare, file_inputs, judge, looks_like_classifier
-from edgekit.jobs.reference import describe_file
-from edgekit.jobs.subject import Subject
 from edgekit.report.accuracy import Accuracy
 from edgekit.report.schema import FileReport, Report
 from edgekit.runtimes.load import read_manifest
 from edgekit.runtimes.ports import nest
 from edgekit.runtimes.profiler import profile_files
 from edgekit.runtimes.targets import Target
+from edgekit.steps.build import Build, Built
+from edgekit.steps.compare import Reference, compare, file_inputs, judge, looks_like_classifier
+from edgekit.steps.reference import describe_file
+from edgekit.steps.subject import Subject
 
 Metric = Callable[[Callable[..., Any]], float]
 """Takes something that is called like `edgekit.load`'s result, and scores it in points. Higher is better."""

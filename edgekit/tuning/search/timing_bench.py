@@ -10,8 +10,6 @@ from pydantic import BaseModel
 from torch import nn
 
 from edgekit.data import IndexedData
-from edgekit.jobs.build import prepare
-from edgekit.jobs.subject import open_subject
 from edgekit.manifest import Format
 from edgekit.models.architecture import Architecture
 from edgekit.models.untrained import seeded, settle
@@ -19,8 +17,10 @@ from edgekit.quantize import statistics
 from edgekit.quantize.recipe import FASTEST, Recipe
 from edgekit.runtimes.profiler import profile_files
 from edgekit.runtimes.targets import Target
-from edgekit.tuning.latency import Predictor, Work, work_of
-from edgekit.tuning.space import Space, create_study, fit_width
+from edgekit.steps.build import prepare
+from edgekit.steps.subject import open_subject
+from edgekit.tuning.search.latency import Predictor, Work, work_of
+from edgekit.tuning.search.space import Space, create_study, fit_width
 
 _SAMPLES = 8
 _FIRST_GUESSES = 6

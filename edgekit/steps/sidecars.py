@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 
 from edgekit.exporters import FILE_NAMES
-from edgekit.jobs.build import Built
 from edgekit.manifest import Manifest
 from edgekit.quantize.recipe import Recipe
 from edgekit.report.schema import Report
@@ -12,6 +11,7 @@ from edgekit.report.write import write_report
 from edgekit.runtimes.harness.engine import engine_class
 from edgekit.runtimes.load import read_manifest
 from edgekit.standalone.bundle import bundle
+from edgekit.steps.build import Built
 
 
 def write_beside(built: list[Built], recipe: Recipe, report: Report, scratch: Path) -> None:

@@ -9,11 +9,11 @@ from typing import Any
 from edgekit.data import Preprocessing
 from edgekit.errors import InputError
 from edgekit.exporters import FILE_NAMES
-from edgekit.jobs.compare import Reference, file_inputs
 from edgekit.manifest import Manifest
 from edgekit.report.schema import FileReport
 from edgekit.runtimes.load import load
 from edgekit.runtimes.profiler import PathLike
+from edgekit.steps.compare import Reference, file_inputs
 
 
 @dataclass
@@ -67,7 +67,7 @@ def _open_file(path: PathLike) -> OpenReference:
 
 
 def _open_module(model: Any, weights: PathLike | None, input_names: Sequence[str]) -> OpenReference:
-    from edgekit.jobs.subject import open_subject  # only now is torch needed
+    from edgekit.steps.subject import open_subject  # only now is torch needed
 
     subject = open_subject(model, weights)
     subject.use_keywords(input_names)

@@ -17,10 +17,10 @@ from edgekit.progress import say
 from edgekit.training import Samples, Schedule, Supervised, fit
 from edgekit.training.pace import seconds_per_step
 from edgekit.training.scores import cross_entropy
-from edgekit.tuning import trimming
 from edgekit.tuning.journal import Journal
 from edgekit.tuning.limits import Clock
-from edgekit.tuning.space import Space, create_study, fit_width
+from edgekit.tuning.search import trimming
+from edgekit.tuning.search.space import Space, create_study, fit_width
 
 NAME = "searched"
 

@@ -17,10 +17,10 @@ from edgekit.data import Data, IndexedData, open_data, spool
 from edgekit.data.arrays import LABEL_KEYS, is_array
 from edgekit.errors import InputError
 from edgekit.graph import Shape
-from edgekit.jobs.inputs import InputShape, declare_inputs, fitted
-from edgekit.jobs.subject import Subject
 from edgekit.models import settle
 from edgekit.quantize.recipe import Recipe
+from edgekit.steps.inputs import InputShape, declare_inputs, fitted
+from edgekit.steps.subject import Subject
 
 _HELD_BACK_SHARE = 5
 _MOST_HELD_BACK = 50

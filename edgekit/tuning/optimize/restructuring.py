@@ -9,17 +9,17 @@ from edgekit import compress
 from edgekit.compress.common import Calibration
 from edgekit.compress.gradual import Imitation
 from edgekit.errors import InputError
-from edgekit.jobs.materials import Materials, Side
-from edgekit.jobs.subject import Subject
 from edgekit.models import resolve, save_checkpoint
 from edgekit.models.card import update_card
 from edgekit.report.tradeoff import Structure
+from edgekit.steps.subject import Subject
 from edgekit.training import Distillation, Objective, Samples, Schedule, fit
 from edgekit.training.distillation import feed_from
 from edgekit.training.pace import seconds_per_step
 from edgekit.training.run import FINE_TUNING, plan
 from edgekit.training.scores import device_of, evaluating
 from edgekit.tuning.journal import Journal
+from edgekit.tuning.optimize.materials import Materials, Side
 
 _SCORING_SAMPLES = 256
 
@@ -44,6 +44,10 @@ class Restructurer:
 
     def seconds_per_step(self) -> float:
         return seconds_per_step(*self._lesson(self._copy(None), None))
+
+    def steps_per_epoch(self) -> int:
+        samples = self.materials.training(None)
+        return plan(samples.data, FINE_TUNING).steps_per_epoch(len(samples))
 
     def forget_unless(self, kept: Structure) -> None:
         """Checkpoints are large, and those that were not trained are soon made again."""

@@ -8,8 +8,6 @@ from edgekit.data import IndexedData, Preprocessing
 from edgekit.errors import InputError
 from edgekit.exporters import write_model
 from edgekit.graph import Graph
-from edgekit.jobs.compare import looks_like_classifier
-from edgekit.jobs.subject import Subject
 from edgekit.manifest import Format, Manifest, Port
 from edgekit.quantize import ports, storage
 from edgekit.quantize.pipeline import Quantizer
@@ -18,6 +16,8 @@ from edgekit.quantize.recipe import Recipe, ResolvedPlan
 from edgekit.quantize.statistics import Statistics
 from edgekit.report.schema import LayerError
 from edgekit.runtimes.targets import Target
+from edgekit.steps.compare import looks_like_classifier
+from edgekit.steps.subject import Subject
 
 Refine = Callable[[Graph], Graph]
 """Improves a quantized graph's weights, as quantization-aware training does. It must keep the grids."""

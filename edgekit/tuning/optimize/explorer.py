@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from edgekit.report.tradeoff import Candidate, Goal, Precision, Setting, Structure
-from edgekit.tuning.budget import Budget, cost_of
+from edgekit.tuning.optimize.budget import Budget, cost_of
 
 Knob = Literal["side", "macs", "sparsity", "rank"]
 Amounts = Mapping[Knob, float]

@@ -1,0 +1,1 @@
+"""How `optimize` chooses, builds and measures its candidates."""

@@ -1,0 +1,1 @@
+"""How `search` times, trains and trims architectures."""

@@ -1,0 +1,140 @@
+"""A child process that is spoken to within time limits, and never outlives its use."""
+
+import contextlib
+import io
+import os
+import selectors
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from edgekit.errors import InputError
+from edgekit.runtimes.harness import wire
+
+CLEANUP_SECONDS = 3
+LEASE_SECONDS = 60
+"""A device that has heard nothing for this long takes the host for dead, and cleans up."""
+
+
+class TargetError(InputError):
+    """The target can no longer be used: it is unreachable, hung or crashed."""
+
+    status: int | None = None
+    """The exit status of the command that reached it."""
+
+
+class _Pipe(io.RawIOBase):
+    """One end of a pipe. Reading or writing raises TimeoutError once nothing has moved for `patience` seconds."""
+
+    patience = 0.0
+
+    def __init__(self, file: Any) -> None:
+        self._file = file
+        os.set_blocking(file.fileno(), False)
+
+    def _wait_for(self, event: int) -> None:
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._file, event)
+            if not selector.select(self.patience):
+                raise TimeoutError
+
+    def readinto(self, buffer: Any) -> int:
+        self._wait_for(selectors.EVENT_READ)
+        return self._file.readinto(buffer)
+
+    def write(self, data: Any) -> int:
+        self._wait_for(selectors.EVENT_WRITE)
+        return self._file.write(data) or 0
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class Process:
+    """A child process that answers on its standard output, and is ended when an answer takes too long."""
+
+    def __init__(self, name: str, command: Sequence[str], environment: Mapping[str, str] | None = None) -> None:
+        self.name, self.command = name, command
+        self._writing = threading.Lock()
+        self._failure: TargetError | None = None
+        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115  (closed with the process)
+        try:
+            self._process = subprocess.Popen(
+                command, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log, env=environment
+            )
+        except OSError as error:
+            self._log.close()
+            raise TargetError(f"{name}: cannot start {command[0]}: {error.strerror}") from error
+        self._input, self.output = _Pipe(self._process.stdin), _Pipe(self._process.stdout)
+
+    @property
+    def alive(self) -> bool:
+        return self._failure is None
+
+    def send(self, data: bytes) -> None:
+        with self._writing:
+            wire.write_all(self._input, data)
+
+    def keep_alive(self, heartbeat: bytes) -> None:
+        def beat() -> None:
+            with contextlib.suppress(OSError, ValueError):  # the line is closed, which the next exchange reports
+                while self.alive:
+                    self.send(heartbeat)
+                    time.sleep(LEASE_SECONDS / 6)
+
+        threading.Thread(target=beat, daemon=True).start()
+
+    def log(self) -> str:
+        """What it has written to standard error."""
+        self._log.seek(0)
+        return self._log.read().decode(errors="replace")
+
+    @contextlib.contextmanager
+    def exchange(self, seconds: float, doing: str) -> Iterator[None]:
+        """Guard one request and its answer. After any failure in between, the two ends are out of step for good."""
+        if self._failure:
+            raise self._failure
+        self._input.patience = self.output.patience = seconds
+        try:
+            yield
+        except TimeoutError:
+            raise self.fail(f"no answer within {seconds:g} s while {doing} (EDGEKIT_TIMEOUT sets the limit)") from None
+        except (EOFError, OSError) as error:
+            raise self.fail(f"the connection ended while {doing}") from error
+        except BaseException:
+            self._failure = self._failure or TargetError(f"{self.name}: interrupted while {doing}")
+            raise
+
+    def fail(self, reason: str) -> TargetError:
+        self._input.close()
+        self._wait_or_kill()
+        said = [
+            line for line in self.log().splitlines() if line.strip() and not line.startswith(("INFO:", "WARNING: ["))
+        ]
+        self._failure = TargetError("\n  ".join([f"{self.name}: {reason}", *said[-4:]]))
+        self._failure.status = self._process.returncode
+        return self._failure
+
+    def _wait_or_kill(self) -> None:
+        for stop in (self._process.terminate, self._process.kill):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(CLEANUP_SECONDS)
+            stop()  # does nothing to a process that has ended
+        self._process.wait()
+
+    def skip_to(self, line: bytes) -> None:
+        """Read past whatever a login script prints."""
+        while (read := self.output.readline()) != line:
+            if not read:
+                raise EOFError
+
+    def close(self) -> None:
+        """The end of its input is the other side's sign to clean up and leave."""
+        self._failure = self._failure or TargetError(f"{self.name} is closed")
+        self._input.close()
+        self.output.close()
+        self._wait_or_kill()
+        self._log.close()
