@@ -181,7 +181,7 @@ def _deliver(workshop: Workshop, trade_off: TradeOff, notes: list[str], scratch:
     if trade_off.max_latency_ms:
         report.failures += latency_failures(report.files[0], built.path, checker.device, trade_off.max_latency_ms)
     if report.failures:
-        report.failures.append(f"none of {len(trade_off.candidates)} candidates fits; this is the nearest: {setting}")
+        report.failures.append(f"this is the nearest of {len(trade_off.candidates)} candidates: {setting}")
         notes += materials.advice(may_resize=side is None and trade_off.max_latency_ms is not None)
     report.notes += [*materials.notes, *notes]
     recipe = build.recipe

@@ -13,6 +13,7 @@ from experiment import add_fashion, file_top1, parser, print_table
 import edgekit
 from edgekit.data import open_data
 from edgekit.exporters import FILE_NAMES
+from edgekit.report.search import Search
 from edgekit.runtimes.targets import open_target
 from edgekit.training.run import Training
 from edgekit.tuning.search.space import Space
@@ -29,6 +30,17 @@ def baseline(width: float) -> tuple[Training, Path]:
         edgekit.export(trained.checkpoint, options.data, out, options.to)
         (out / "training.json").write_text(trained.model_dump_json())
     return Training.model_validate_json((out / "training.json").read_text()), out / FILE_NAMES[options.to]
+
+
+def searched(budget_ms: float) -> tuple[Search, tuple[Training, Path]]:
+    out = options.out / "searched"
+    if not (out / "search.json").exists():
+        print(f"The budget is {budget_ms:.3f} ms", flush=True)
+        limits = {"max_latency": budget_ms, "time": options.time, "to": options.to}
+        found = edgekit.search(options.data, out, val=options.data, **limits, **schedule)
+        (out / "search.json").write_text(found.model_dump_json())
+    found = Search.model_validate_json((out / "search.json").read_text())
+    return found, (found.training, out / FILE_NAMES[options.to])
 
 
 def latencies(files: list[Path]) -> list[float]:
@@ -59,11 +71,8 @@ if __name__ == "__main__":
     _, best = max(models.values(), key=lambda model: model[0].holdout_top1)
     budget_ms = latencies([best])[0] * 2 / 3
     if "search" in options.parts:
-        out = options.out / "searched"
-        limits = {"max_latency": budget_ms, "time": options.time, "to": options.to}
-        found = edgekit.search(options.data, out, val=options.data, **limits, **schedule)
-        models["Searched"] = found.training, out / FILE_NAMES[options.to]
-        print(f"{len(found.entries)} architectures in {found.seconds / 60:.0f} minutes, for {budget_ms:.3f} ms")
+        found, models["Searched"] = searched(budget_ms)
+        print(f"{len(found.entries)} architectures in {found.seconds / 60:.0f} minutes")
         print(found.finalists[0].architecture, found.trims, found.failures, found.notes, sep="\n")
         print(f"Predictor error on the {found.networks_timed} timed, each left out: {found.predictor_error:.1%}")
     rows = [
