@@ -4,7 +4,6 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +15,10 @@ from edgekit.errors import InputError, require
 from edgekit.progress import console, track
 from edgekit.training.augment import augment
 from edgekit.training.objective import Objective
-from edgekit.training.samples import Samples, trying_on
+from edgekit.training.placement import placed
+from edgekit.training.samples import Samples
 from edgekit.training.schedule import Schedule
-from edgekit.training.scores import device_of, evaluating
+from edgekit.training.scores import evaluating
 from edgekit.training.snapshot import History, Record, Snapshot, run_digest
 
 MAX_RECORDS = 20
@@ -76,12 +76,13 @@ def fit(
             scored = "" if value is None else f", validation {value:.4g}"
             console.print(f"step {entry.step}/{total}: loss {entry.loss:.4g}{scored}", highlight=False)
 
-    with _placed(objective, samples, accelerator.device):
+    described = repr(objective)
+    with placed(objective, samples, accelerator.device):
         optimizer = schedule.create_optimizer(objective)
         pruned = _pruned_weights(objective.model) if keep_zeros else []
         saved = None
         if snapshot:
-            run = run_digest(objective, repr(objective), schedule.model_dump_json(), samples.digest())
+            run = run_digest(objective, described, schedule.model_dump_json(), samples.digest())
             saved = Snapshot(snapshot, run, objective, optimizer)
         if saved and saved.path.exists():
             history, best = saved.restore()
@@ -120,30 +121,6 @@ def fit(
             objective.model.load_state_dict(best)
         accelerator.wait_for_everyone()
     return history
-
-
-@contextmanager
-def _placed(objective: Objective, samples: Samples, device: torch.device) -> Iterator[None]:
-    """Put `objective` on `device`, channels last if it allows that. Afterwards, undo it and restore the generators."""
-    home, batch = device_of(objective), samples.take(np.arange(min(2, len(samples))), device)
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        try:
-            with trying_on(samples.data), evaluating(objective.to(device)):
-                try:
-                    _set_layout(objective, torch.channels_last)  # much the faster for depthwise layers
-                    objective(*batch)
-                except RuntimeError:  # `view` refuses that layout
-                    _set_layout(objective, torch.contiguous_format)
-                    objective(*batch)
-            yield
-        finally:
-            _set_layout(objective.to(home).eval(), torch.contiguous_format)
-
-
-def _set_layout(module: nn.Module, layout: torch.memory_format) -> None:
-    for parameter in module.parameters():
-        if parameter.ndim == 4:
-            parameter.data = parameter.data.clone(memory_format=layout)
 
 
 def _pruned_weights(model: nn.Module) -> list[tuple[Tensor, Tensor]]:

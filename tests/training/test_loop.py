@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -112,3 +114,14 @@ def test_divergence_and_wrong_shapes_are_named():
         fit(Supervised(nn.Linear(3, 2)), Samples(stripes()), SCHEDULE)
     with pytest.raises(InputError, match="batch_size"):
         Schedule.checked(batch_size=0)
+
+
+def test_a_filter_larger_than_its_map_learns_as_in_a_plain_loop_and_keeps_its_padding():
+    model = nn.Sequential(nn.Conv2d(4, 4, 3, 2, 1, groups=4), nn.Flatten())
+    x, y, plain = torch.randn(8, 4, 2, 2), torch.arange(8) % 4, copy.deepcopy(model)
+    schedule = Schedule(steps=1, batch_size=8, optimizer="sgd", lr=0.1)
+    fit(Supervised(model), Samples(open_data((x, y))), schedule)
+    nn.functional.cross_entropy(plain(x), y).backward()
+    schedule.create_optimizer(plain).step()
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
+    assert model[0].padding_mode == "zeros"
