@@ -39,6 +39,11 @@ class Curvature:
         level = self.input.diagonal(dim1=1, dim2=2).mean().clamp(min=1e-20)
         return self.input + share * level * torch.eye(fan_in)
 
+    def steady_output(self) -> Tensor:
+        """An output that few samples never excite, such as a class that is not among them, may still matter."""
+        doubt = 0.1 + len(self.output) / (len(self.output) + self.rows)
+        return self.output + doubt * self.output.mean() + 1e-20
+
 
 def probe_loss(output: Any, generator: torch.Generator) -> Tensor:
     """A random loss whose squared gradients are the Fisher information.

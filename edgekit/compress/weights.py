@@ -99,6 +99,5 @@ def _unit_cost(found: curvature.Curvature, weight: Tensor) -> Tensor:
     """What removing a weight of 1 costs if the rest of its row makes up for it, as in Optimal Brain Surgeon."""
     inverse = torch.cholesky_inverse(torch.linalg.cholesky(found.damped(0.1).double()))
     per_input = 1 / inverse.diagonal(dim1=1, dim2=2).float()
-    # An output that the samples never excite may still matter.
-    per_output = found.output + 0.1 * found.output.mean() + 1e-20
+    per_output = found.steady_output()
     return (per_output.reshape(len(per_input), -1, 1) * per_input[:, None]).reshape(weight.shape)

@@ -38,4 +38,4 @@ def _sensitivity(graph: Graph, layer: Node, statistics: Statistics) -> float:
     rows = np.square(weight).reshape(len(variance), -1, variance.shape[1]).mean(2) * variance.sum(1, keepdims=True)
     # Gains are for rounding errors, which mostly differ from place to place. A weight's error repeats, and adds up.
     positions = graph[layer.output].size / len(weight)
-    return float(statistics.gain(layer.output) @ rows.ravel()) * positions**0.25
+    return float(statistics.gain(layer.output) @ rows.ravel()) * positions**0.5

@@ -144,6 +144,8 @@ class Quantizer:
             if not any(map(override.covers, modules)):
                 raise InputError(f"the recipe's pattern {override.pattern!r} matches no module of the model")
         exact = must_stay_float(self.graph)
+        # A float layer would keep 8 bits a weight, and those do more good elsewhere.
+        sharing_bits = storage.few_bit_weights(self.graph) if storage.is_mixed(self.recipe.storage) else {}
         forced, reasons, lacking = {}, {}, []
         for node in self.graph.nodes:
             asked = next((o.precision for o in reversed(self.recipe.layers) if o.covers(node.module)), None)
@@ -152,7 +154,7 @@ class Quantizer:
                 lacking += [f"{node.op} in `{node.module or '(model)'}`"] * (self.graph[node.output].dtype == "float32")
             elif asked == "float32":
                 forced[node.output], reasons[node.output] = False, _BY_RECIPE
-            elif asked or self.recipe.strict:
+            elif asked or self.recipe.strict or node.output in sharing_bits:
                 forced[node.output] = True
         if self.recipe.strict and lacking:
             raise InputError(

@@ -38,6 +38,10 @@ def check_form(form: str | None, precision: str) -> None:
         raise InputError("int8 arithmetic needs weights of 8 bits or fewer: float16 goes with --precision float32")
 
 
+def is_mixed(form: str | None) -> bool:
+    return form is not None and form.startswith("mixed-")
+
+
 def _bits(form: str | None) -> int | None:
     """Per weight, where the form has fewer than int8."""
     if form is None or form in ("dense", "float16"):
@@ -67,7 +71,7 @@ def layer_forms(graph: Graph, statistics: Statistics | None, form: str | None) -
     """Each weighted layer's form, by name. They differ where the form is `mixed-N`."""
     layers = [node for node in graph.nodes if node.kind is Kind.WEIGHTED]
     forms = {node.output: None if node.attrs.get("derived") else form for node in layers}
-    if not form or not form.startswith("mixed-"):
+    if not form or not is_mixed(form):
         return forms
     if statistics is None:
         raise InputError(f"{form} gives bits to the layers that need them most, which takes samples: give --calib")
@@ -120,7 +124,7 @@ def store_float_layers(
     # The statistics describe the float model's inputs, which an int8 model rescales.
     rescaled = any(tensor.quant and tensor.data is None for tensor in graph.tensors.values())
     # Those of its layers that stay float are its most sensitive.
-    forms = layer_forms(graph, statistics, "int8" if rescaled and form and form.startswith("mixed-") else form)
+    forms = layer_forms(graph, statistics, "int8" if rescaled and is_mixed(form) else form)
     for index, node in enumerate(graph.nodes):
         if node.kind is not Kind.WEIGHTED:
             continue
