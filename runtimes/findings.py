@@ -48,6 +48,8 @@ class Profile(BaseModel):
     load_ms: float | None = None
     first_run_ms: float | None = None
     median_ms: float | None = None
+    quietest_ms: float | None = None
+    """The median of the fastest turn: what is left when other work on the machine is not in the way."""
     p90_ms: float | None = None
     p99_ms: float | None = None
     runs: int = 0

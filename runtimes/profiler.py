@@ -126,6 +126,7 @@ def _time(
     for engine, profile, rounds in zip(engines, profiles, timed.rounds, strict=True):
         times = np.concatenate(rounds)
         profile.runs, profile.median_ms = len(times), float(np.median(times))
+        profile.quietest_ms = float(summary.turn_medians(rounds).min())
         if engine.times_each_run:
             profile.p90_ms, profile.p99_ms = np.percentile(times, [90, 99]).tolist()
         profile.runs_per_second = {profile.threads: _rate(rounds)}

@@ -13,20 +13,20 @@ MIN_DRIFT = 0.1
 _RESAMPLES = 2000
 
 
-def _turn_medians(rounds: Rounds) -> np.ndarray:
+def turn_medians(rounds: Rounds) -> np.ndarray:
     return np.array([np.median(turn) for turn in rounds])
 
 
 def speedup(rounds: Rounds, baseline: Rounds, baseline_name: str) -> Speedup:
     """Turns are paired, so drift cancels. Runs within a turn are not independent, so the bootstrap draws turns."""
-    ratios = _turn_medians(baseline) / _turn_medians(rounds)
+    ratios = turn_medians(baseline) / turn_medians(rounds)
     resampled = np.random.default_rng(0).choice(ratios, (_RESAMPLES, len(ratios)))
     low, high = np.percentile(np.median(resampled, axis=1), [2.5, 97.5])
     return Speedup(over=baseline_name, ratio=float(np.median(ratios)), interval=(low, high))
 
 
 def drift(rounds: Rounds) -> float | None:
-    first, _, last = np.array_split(_turn_medians(rounds), 3)
+    first, _, last = np.array_split(turn_medians(rounds), 3)
     change = float(np.median(last) / np.median(first) - 1)
     faster, slower = (first, last) if change > 0 else (last, first)
     apart = np.percentile(faster, 75) < np.percentile(slower, 25)

@@ -2,7 +2,8 @@
 
     python scripts/arm_instructions.py CALIB_PHOTOS WORK_FOLDER
 
-Exports in WORK_FOLDER are reused. It takes about twenty minutes of one core, half of them for Xception.
+Exports in WORK_FOLDER are reused. It takes about twenty minutes of one core, half of them for Xception, whose float
+files need EDGEKIT_TIMEOUT=3000 on a slow machine.
 """
 
 import argparse

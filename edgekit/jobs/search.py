@@ -35,8 +35,10 @@ from edgekit.tuning.search.space import Space
 from edgekit.tuning.search.timing_bench import Timing, TimingBench
 from edgekit.tuning.search.tournament import Entry, Tournament, Trim
 
-# The share of the time by which each stage is over. Training the result has the rest.
-_TIMING, _HEATS, _FINAL, _TRIMMING = 0.12, 0.42, 0.54, 0.64
+_TIMING, _HEATS, _FINAL = 0.12, 0.42, 0.54
+"""The share of the time by which each stage is over."""
+_TRIMMING = 0.1
+"""The share that it takes. Training the result has the rest."""
 _FEWEST_TIMED, _MOST_TIMED = 8, 64
 _JUDGING_SAMPLES = 2000
 _CORRECTIONS = 3
@@ -113,7 +115,9 @@ def search(
             "final", (), list[Entry], lambda: tournament.final(result.entries, _FINAL * clock.allowed)
         )
         untrained = journal.path("winner", (), ".safetensors")
-        winner = journal.recall("winner", (), _Winner, lambda: _trim(tournament, bench, result, limit_ms, untrained))
+        winner = journal.recall(
+            "winner", (), _Winner, lambda: _trim(tournament, bench, result, timings, limit_ms, untrained)
+        )
         result.trims = winner.trims
 
         module = load_checkpoint(untrained)
@@ -153,19 +157,22 @@ def _open(
     return opened, judged
 
 
-def _trim(tournament: Tournament, bench: TimingBench, found: Search, limit_ms: float, checkpoint: Path) -> _Winner:
+def _trim(
+    tournament: Tournament, bench: TimingBench, found: Search, timings: list[Timing], limit_ms: float, checkpoint: Path
+) -> _Winner:
     """Trim the winner until its own file is fast enough, and store it with fresh weights."""
     module, clock, trims = tournament.trained(found.finalists[0]), tournament.clock, list[Trim]()
-    steps, wanted_ms = max(found.entries[0].steps // 8, 2), limit_ms
+    steps, wanted_ms = max(found.entries[0].steps // 8, 2), limit_ms / _TRAINED_SLOWER
+    until = clock.spent + _TRIMMING * clock.allowed
+    yardstick = min(timings, key=lambda timing: abs(timing.latency_ms - limit_ms))
     for _ in range(_CORRECTIONS):
-        module, more = tournament.trim(module, wanted_ms, steps, _TRIMMING * clock.allowed)
+        module, more = tournament.trim(module, wanted_ms, steps, until)
         trims += more
         start = clock.spent
-        (measured_ms,) = bench.time([bench.write(module)], 1.0)
-        if measured_ms <= limit_ms / _TRAINED_SLOWER:
+        if (measured_ms := bench.time_beside(module, yardstick)) <= limit_ms / _TRAINED_SLOWER:
             break
         wanted_ms = tournament.latency_ms(module) * limit_ms / measured_ms / _TRAINED_SLOWER**2
-    for_export = 8 * (clock.spent - start)
+    for_export = 5 * (clock.spent - start)
     forget(module, tournament.schedule.seed)
     save_checkpoint(module, checkpoint)
     # Scoring the epochs takes about a tenth more.

@@ -69,7 +69,7 @@ if __name__ == "__main__":
     schedule = {"epochs": options.epochs, "augment": "flip"}
     models = {f"MobileNetV2 {width}": baseline(width) for width in options.widths}
     _, best = max(models.values(), key=lambda model: model[0].holdout_top1)
-    budget_ms = latencies([best])[0] * 2 / 3
+    budget_ms = edgekit.profile(best, seconds=5, scaling=False).files[0].profile.quietest_ms * 2 / 3
     if "search" in options.parts:
         found, models["Searched"] = searched(budget_ms)
         print(f"{len(found.entries)} architectures in {found.seconds / 60:.0f} minutes")

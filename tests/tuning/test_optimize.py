@@ -111,13 +111,16 @@ def test_a_tuned_model_never_sees_what_judges_it_and_moves_with_its_recipe(tmp_p
 
 
 def test_a_smaller_input_is_judged_against_the_original_at_its_own_size(tmp_path, monkeypatch):
-    """Latency is replaced by the input's area, so that the test does not depend on the machine."""
+    """Latency is replaced by the input's area, on a made-up machine that is mostly busy."""
     measure = workshop.Workshop._measure
 
     def by_area(self, setting):
         if setting.structure not in (Structure(), Structure(side=14)):
             raise workshop.OutOfTime
-        return measure(self, setting).model_copy(update={"latency_ms": (setting.structure.side or 16) ** 2})
+        busy = 1 if setting.precision == "fastest" else 2
+        return measure(self, setting).model_copy(
+            update={"times_ms": (busy * (setting.structure.side or 16) ** 2, busy * 16**2)}
+        )
 
     monkeypatch.setattr(workshop.Workshop, "_measure", by_area)
     own, val = Preprocessing.unit_range(1, 16, 16), (PIXELS[1400:], LABELS[1400:])

@@ -8,8 +8,10 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+from pydantic import BaseModel
 
 from edgekit.errors import InputError
+from edgekit.files import staged
 from edgekit.progress import say
 from edgekit.quantize import statistics, storage
 from edgekit.quantize.precision import Plan
@@ -53,6 +55,12 @@ class _Calibrated:
         return recipe.model_copy(update={"storage": form, "plans": {recipe.to[0]: plan}})
 
 
+class _Measured(BaseModel):
+    candidate: Candidate
+    times_ms: tuple[float, float] | None = None
+    """Its own, and the first candidate's in the same run. None on an emulator."""
+
+
 class _CannotChange(Exception):
     pass
 
@@ -78,17 +86,25 @@ class Workshop:
         self.reserved_seconds = 0.0
         self._calibrated: dict[Structure, _Calibrated] = {}
         self._made: list[Candidate] = []
+        self._times_ms: list[tuple[float, float]] = []
         self._seconds_per_sample = self._seconds_per_step = 0.0
 
     def measure(self, setting: Setting) -> Candidate | None:
         try:
-            candidate = self.journal.recall("candidate", setting, Candidate, lambda: self._measure(setting))
+            measured = self.journal.recall("candidate", setting, _Measured, lambda: self._measure(setting))
         except _CannotChange as error:
             say(f"{setting}: {error}")
             return None
-        self._made.append(candidate)
-        say(candidate_line(candidate))
-        return candidate
+        self._made.append(measured.candidate)
+        if measured.times_ms:
+            self._times_ms.append(measured.times_ms)
+            # Minutes lie between candidates, and a machine is not always as busy. So each was timed in turns with the
+            # first, and they all take their scale from the quietest of those runs.
+            quiet_ms = min(first for _, first in self._times_ms)
+            for candidate, (own, first) in zip(self._made, self._times_ms, strict=True):
+                candidate.latency_ms = own / first * quiet_ms
+        say(candidate_line(measured.candidate))
+        return measured.candidate
 
     def build(self, setting: Setting) -> Build:
         """With the recipe that gives this candidate in `export` too."""
@@ -136,18 +152,23 @@ class Workshop:
             self._calibrated[structure] = _Calibrated(replace(build, statistics=gathered))
         return self._calibrated[structure]
 
-    def _measure(self, setting: Setting) -> Candidate:
+    def _measure(self, setting: Setting) -> _Measured:
         if self._seconds_for(setting) > self.clock.left - self.reserved_seconds:
             raise OutOfTime
-        started, device, build = self.clock.spent, self.materials.device, self.build(setting)
-        with tempfile.TemporaryDirectory() as folder:
+        started, build, first = self.clock.spent, self.build(setting), self.journal.folder / "first"
+        with tempfile.TemporaryDirectory() if self._made else staged(first) as folder:
             path = build.file(build.recipe.to[0], Path(folder), by_layer=False).path
             candidate = self._run(setting, path, setting.structure.side)
-            if not device.cpu().emulated:
-                candidate.latency_ms = profile_files([path], device, seconds=_TIMING_SECONDS)[0].median_ms
+            times_ms = self._time([path, first / path.name] if self._made else [path])
         candidate.weights = sum(storage.few_bit_weights(build.graph).values())
         candidate.seconds = self.clock.spent - started
-        return candidate
+        return _Measured(candidate=candidate, times_ms=times_ms)
+
+    def _time(self, paths: list[Path]) -> tuple[float, float] | None:
+        if self.materials.device.cpu().emulated:
+            return None
+        profiles = profile_files(paths, self.materials.device, seconds=_TIMING_SECONDS)
+        return profiles[0].median_ms or 0, profiles[-1].median_ms or 0
 
     def _run(self, setting: Setting, path: Path, side: Side) -> Candidate:
         materials, started = self.materials, self.clock.spent

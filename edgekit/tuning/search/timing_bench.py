@@ -48,7 +48,14 @@ class TimingBench:
         return build.file(self.format, Path(tempfile.mkdtemp(dir=self.scratch)), by_layer=False).path
 
     def time(self, paths: Sequence[Path], seconds: float = 0.3) -> list[float]:
-        return [profile.median_ms or 0 for profile in profile_files(paths, self.device, seconds=seconds)]
+        """At their quietest, since a busy moment says nothing of a network."""
+        return [profile.quietest_ms or 0 for profile in profile_files(paths, self.device, seconds=seconds)]
+
+    def time_beside(self, module: nn.Module, earlier: Timing) -> float:
+        """As it would have been timed together with `earlier`, however busy the machine has become since."""
+        with seeded(0):
+            own, other = self.time([self.write(module), self.write(earlier.architecture.build())], 1.0)
+        return own / other * earlier.latency_ms
 
     def work(self, architecture: Architecture) -> Work:
         with seeded(0):

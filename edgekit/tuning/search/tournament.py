@@ -107,7 +107,7 @@ class Tournament:
             if cuts:
                 unchanged = recover(copy.deepcopy(current.module))
                 current = min(cuts, key=lambda cut: trimming.price(cut, unchanged, before, limit_ms))
-            elif cut := self._even_cut(current, samples):
+            elif cut := self._even_cut(current, samples, limit_ms):
                 current = cut
             else:
                 break
@@ -115,13 +115,13 @@ class Tournament:
             say(f"trimmed {current.part}: {current.latency_ms:.3g} ms")
         return current.module, trims
 
-    def _even_cut(self, current: trimming.Cut, samples: Calibration) -> trimming.Cut | None:
-        """For when there is no time to compare the parts."""
-        for share in (0.05, 0.1, 0.2, 0.4):
+    def _even_cut(self, current: trimming.Cut, samples: Calibration, limit_ms: float) -> trimming.Cut | None:
+        """The least that meets the limit, for when there is no time to compare the parts."""
+        for share in (0.05, 0.1, 0.15, 0.2, 0.3, 0.4):
             narrow = prune_channels(current.module, share, input_shape=samples.example[0].shape[1:]).module
-            if (latency_ms := self.latency_ms(narrow)) < current.latency_ms:
-                return trimming.Cut(narrow, "every layer", 0, latency_ms)
-        return None
+            if (latency_ms := self.latency_ms(narrow)) <= limit_ms:
+                break
+        return trimming.Cut(narrow, "every layer", 0, latency_ms) if latency_ms < current.latency_ms else None
 
     def _heat_steps(self, architecture: Architecture, until: float) -> int:
         def choose() -> int:
