@@ -108,15 +108,16 @@ def search(
         predict = bench.predictor(timings)
         few_held = Samples(held.data[:: -(-len(held) // _JUDGING_SAMPLES)])
         tournament = Tournament(seen, few_held, schedule, lambda m: predict(work_of(m, space.shape)), journal, clock)
+        # With another --time these are done again, though from the trainings that are already there.
         result.entries = journal.recall(
-            "heats", (), list[Entry], lambda: tournament.heats(space, limit_ms, _HEATS * clock.allowed)
+            "heats", clock.allowed, list[Entry], lambda: tournament.heats(space, limit_ms, _HEATS * clock.allowed)
         )
         result.finalists = journal.recall(
-            "final", (), list[Entry], lambda: tournament.final(result.entries, _FINAL * clock.allowed)
+            "final", clock.allowed, list[Entry], lambda: tournament.final(result.entries, _FINAL * clock.allowed)
         )
-        untrained = journal.path("winner", (), ".safetensors")
+        untrained = journal.path("winner", clock.allowed, ".safetensors")
         winner = journal.recall(
-            "winner", (), _Winner, lambda: _trim(tournament, bench, result, timings, limit_ms, untrained)
+            "winner", clock.allowed, _Winner, lambda: _trim(tournament, bench, result, timings, limit_ms, untrained)
         )
         result.trims = winner.trims
 

@@ -17,7 +17,7 @@ TINY_SAMPLES, PHOTOS = 1000, 50
 
 BUDGETS = [
     ("mobilenet_v2", "--max-drop 2 --max-size 2MB"),
-    ("mobilenet_v3_large", "--max-drop 2 --max-size 2.9MB"),
+    ("mobilenet_v3_large", "--max-drop 2 --max-size 2.9MB --time 4m"),
     ("mobilenet_v2", "--to native --max-latency 3ms --min-input-size 128 --time 4m"),
 ]
 

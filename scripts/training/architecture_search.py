@@ -48,7 +48,7 @@ def latencies(files: list[Path]) -> list[float]:
 
 
 def predictor_errors(around_ms: float) -> list[float]:
-    """Both sets are timed in one run, and the predictor sees only the first."""
+    """Both sets are timed in one survey, and the predictor sees only the first."""
     data = open_data(options.data)
     with open_target() as device, tempfile.TemporaryDirectory() as scratch:
         bench = TimingBench(device, options.to, data, Path(scratch))

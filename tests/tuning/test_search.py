@@ -24,7 +24,7 @@ def pretend_ms(module):
 @pytest.fixture
 def small_search(monkeypatch):
     monkeypatch.setattr(TimingBench, "write", lambda _, module: pretend_ms(module))
-    monkeypatch.setattr(TimingBench, "time", lambda _, written, seconds=0: list(written))
+    monkeypatch.setattr(TimingBench, "time", lambda _, ms, yardstick_ms, seconds: (ms / yardstick_ms, yardstick_ms))
     monkeypatch.setattr(job, "_MOST_TIMED", 16)
     for name, count in {"_MOST_TRIALS": 3, "_FINALISTS": 2, "_TRIM_ROUNDS": 1}.items():
         monkeypatch.setattr(tournament, name, count)

@@ -1,8 +1,10 @@
 """Times networks on a target, as int8 files of their shapes. Their weights and accuracy do not matter here."""
 
+import math
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +25,7 @@ from edgekit.tuning.search.latency import Predictor, Work, work_of
 from edgekit.tuning.search.space import Space, create_study, fit_width
 
 _SAMPLES = 8
+_SECONDS = 0.2
 _FIRST_GUESSES = 6
 _AROUND = (0.6, 1.8)
 
@@ -47,15 +50,22 @@ class TimingBench:
         build.statistics = statistics.gather(build.graph, samples)
         return build.file(self.format, Path(tempfile.mkdtemp(dir=self.scratch)), by_layer=False).path
 
-    def time(self, paths: Sequence[Path], seconds: float = 0.3) -> list[float]:
-        """At their quietest, since a busy moment says nothing of a network."""
-        return [profile.quietest_ms or 0 for profile in profile_files(paths, self.device, seconds=seconds)]
+    def time(self, path: Path, yardstick: Path, seconds: float) -> tuple[float, float]:
+        """How many times as long as the yardstick the file takes, and the yardstick's milliseconds at its quietest.
+
+        Other work can slow a machine for minutes. Files that take turns keep their ratio through that.
+        """
+        known, timed = profile_files([yardstick, path], self.device, seconds=seconds)
+        assert timed.speedup and known.quietest_ms
+        return 1 / timed.speedup.ratio, known.quietest_ms
 
     def time_beside(self, module: nn.Module, earlier: Timing) -> float:
-        """As it would have been timed together with `earlier`, however busy the machine has become since."""
+        """On the scale of an earlier timing."""
+        return self.time(self.write(module), self._write_fresh(earlier.architecture), 1.0)[0] * earlier.latency_ms
+
+    def _write_fresh(self, architecture: Architecture) -> Path:
         with seeded(0):
-            own, other = self.time([self.write(module), self.write(earlier.architecture.build())], 1.0)
-        return own / other * earlier.latency_ms
+            return self.write(architecture.build())
 
     def work(self, architecture: Architecture) -> Work:
         with seeded(0):
@@ -67,19 +77,23 @@ class TimingBench:
     def survey(self, space: Space, around_ms: float, enough: Callable[[int], bool], seed: int) -> list[Timing]:
         """Time the smallest architecture, then random ones of about that latency until there are `enough`."""
         study, random = create_study(seed, random=True), np.random.default_rng(seed)
-        architectures, works, paths, glances = list[Architecture](), list[Work](), list[Path](), list[float]()
-        while not enough(len(paths)):
-            if not paths:
+        yardstick, yardstick_ms = self._write_fresh(space.suggest(study.ask()).scaled(0.5)), math.inf
+        architectures, works, ratios = list[Architecture](), list[Work](), list[float]()
+        while not enough(len(ratios)):
+            if not ratios:
                 architecture = space.smallest()
-            elif len(paths) < _FIRST_GUESSES:
-                architecture = space.suggest(study.ask()).scaled(0.25 * len(paths))
+            elif len(ratios) < _FIRST_GUESSES:
+                architecture = space.suggest(study.ask()).scaled(0.25 * len(ratios))
             else:
-                predict, wanted = Predictor.fit(works, glances), around_ms * random.uniform(*_AROUND)
-                architecture = fit_width(space.suggest(study.ask()), lambda a, p=predict: p(self.work(a)), wanted)  # type: ignore[misc]
-            with seeded(seed):
-                paths.append(self.write(architecture.build()))
+                wanted = around_ms / yardstick_ms * random.uniform(*_AROUND)
+                cost = partial(self._predict, Predictor.fit(works, ratios))
+                architecture = fit_width(space.suggest(study.ask()), cost, wanted)
+            ratio, ms = self.time(self._write_fresh(architecture), yardstick, _SECONDS)
+            yardstick_ms = min(yardstick_ms, ms)
             architectures.append(architecture)
             works.append(self.work(architecture))
-            glances += self.time(paths[-1:], 0.05)
-        # In turns, so that a machine that warms up or gets busy slows them all alike.
-        return [Timing(architecture=a, latency_ms=ms) for a, ms in zip(architectures, self.time(paths), strict=True)]
+            ratios.append(ratio)
+        return [Timing(architecture=a, latency_ms=r * yardstick_ms) for a, r in zip(architectures, ratios, strict=True)]
+
+    def _predict(self, predictor: Predictor, architecture: Architecture) -> float:
+        return predictor(self.work(architecture))
