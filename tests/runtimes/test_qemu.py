@@ -33,7 +33,7 @@ def test_a_cortex_a76_gives_results_and_counts_but_no_times(qemu, files):
         profiles = profile_files(paths, target, per_layer=True, memory=True, scaling=True)
     for profile in profiles:
         assert profile.emulated and not profile.layers and not profile.runs_per_second
-        assert [value for name, value in profile if name.endswith("_ms")] == [None] * 5
+        assert [value for name, value in profile if name.endswith("_ms")] == [None] * 6
     _, once, longer, again = (profile.instructions for profile in profiles)
     assert 480 * 3 / 16 < once < longer  # it cannot take fewer than its multiplications, at 16 an instruction
     assert again == pytest.approx(once, rel=0.1)

@@ -86,7 +86,7 @@ def test_a_hang_is_an_error(either_way, files):
 
 @pytest.mark.parametrize(("fate", "message"), [(signal.SIGKILL, "connection ended"), (signal.SIGSTOP, "no answer")])
 def test_a_dead_connection_is_an_error(ssh, files, tmp_path, monkeypatch, fate, message):
-    monkeypatch.setattr(connection, "CLEANUP_SECONDS", 0.2)
+    monkeypatch.setattr("edgekit.runtimes.targets.process.CLEANUP_SECONDS", 0.2)
     with open_target("ssh://device", timeout=3) as target, target.open(files.native) as run:
         os.kill(int((tmp_path / "pid").read_text()), fate)
         for _ in range(2):
@@ -111,7 +111,7 @@ def test_ctrl_c_ends_the_command_and_leaves_nothing(either_way, device, files):
 def test_the_harness_stays_for_heartbeats_and_leaves_on_silence(device, monkeypatch):
     device.install_python([sys.executable])
     command = ["sh", "-c", f"exec {device.shell} 'exec python3 -c \"{connection.BOOTSTRAP}\"'"]
-    monkeypatch.setattr(connection, "LEASE_SECONDS", 1)
+    monkeypatch.setattr("edgekit.runtimes.targets.process.LEASE_SECONDS", 1)
     with connection.connect("device", command, 20, lease_seconds=2) as line:
         time.sleep(2.5)
         assert line.call("describe", "describing")["cores"] > 0
