@@ -133,9 +133,9 @@ class Code(ir.IRBuilder):
     def write(self, value: Value, pointer: Value, offset: Int = 0) -> None:
         self.store(value, self.at(pointer, offset), align=_alignment(value.type))
 
-    def stack(self, size_bytes: int) -> Value:
+    def stack(self, size_bytes: int, alignment: int | None = None) -> Value:
         memory = self.alloca(I8, size_bytes)
-        memory.type = POINTER
+        memory.type, memory.align = POINTER, alignment
         return memory
 
     def entry(self, table: Value, position: Int) -> Index:

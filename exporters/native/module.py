@@ -26,6 +26,8 @@ class Module:
         function.linkage = "" if name else "internal"
         function.attributes.add("nounwind")
         if cpu:
+            if cpu.vector_bytes > 16:  # or vectors that are spilled lie across cache lines
+                function.attributes.alignstack = cpu.vector_bytes
             tuning = "znver4" if cpu.architecture == "x86-64" else cpu.llvm_cpu
             settings = {"target-cpu": cpu.llvm_cpu, "tune-cpu": tuning, "target-features": cpu.features}
             settings |= dict.fromkeys(("min-legal-vector-width", "prefer-vector-width"), str(8 * cpu.vector_bytes))

@@ -82,13 +82,20 @@ class Conv(Kernel):
         code, target = call.code, self.ending.target
         epilogue = Epilogue(call, self.cpu, self.ending)
         blocks = _Blocks(call, self)
-        gap = self.source.pixel_bytes * self.filter.stride[1]
+        gap, size = self.source.pixel_bytes * self.filter.stride[1], self.cpu.vector_bytes
         whole, rest = divmod(len(target.planes), self.tile_planes)
+        waiting = code.stack(self.tile_pixels * self.tile_planes * size, size)
+
+        def in_passes(number: Int, planes: int, inputs: Value) -> list[Value]:
+            """A real loop. Unrolled, its passes would share their loads, and LLVM would spill far more than sums."""
+            for first in code.range(0, self.tile_pixels, self.pass_pixels):
+                for n, total in enumerate(blocks.sums(number, planes, code.at(inputs, first * gap))):
+                    code.write(total, waiting, first * (planes * size) + n * size)
+            return [code.read(self.arithmetic.total, waiting, n * size) for n in range(self.tile_pixels * planes)]
 
         def block(number: Int, planes: int) -> None:
             for pixel, inputs in self._tiles(call):
-                passes = (code.at(inputs, first * gap) for first in range(0, self.tile_pixels, self.pass_pixels))
-                totals = [total for start in passes for total in blocks.sums(number, planes, start)]
+                totals = (blocks.sums if self.pass_pixels == self.tile_pixels else in_passes)(number, planes, inputs)
                 for n in range(planes):
                     epilogue.store(number * self.tile_planes + n, pixel, totals[n::planes])
 
