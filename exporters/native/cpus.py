@@ -22,7 +22,7 @@ class Dot:
 
     partial_registers = 0
     prefers_weights_in_memory = False
-    """Reading a weight as an operand is free, while a broadcast takes an arithmetic unit."""
+    """Registers are few and reading a weight as an operand is free, so passes take one pixel and many planes."""
 
     def multiply(self, code: Code, total: Value, partial: Value | None, data: Value, weights: Value) -> Value:
         raise NotImplementedError
@@ -128,6 +128,8 @@ class Cpu:
     lane_operands: bool = False
     """One lane of a register is cheap to use for all, so that one load serves four pixels."""
     fuses_multiply_add: bool = True
+    finishes_apart: bool = False
+    """A row's sums are best stored, and finished in a loop of their own: the CPU overlaps short chains better."""
 
     @property
     def vector_bytes(self) -> int:
@@ -161,7 +163,7 @@ CPUS = {
     cpu.name: cpu
     for cpu in (
         Cpu("avx512-vnni", "x86-64", "x86-64", _AVX512, 16, 32, _VNNI, _narrow_x86),
-        Cpu("avx2", "x86-64", "x86-64", _AVX2, 8, 16, _Avx2(), _narrow_x86),
+        Cpu("avx2", "x86-64", "x86-64", _AVX2, 8, 16, _Avx2(), _narrow_x86, finishes_apart=True),
         Cpu(
             "portable-x86-64",
             "x86-64",

@@ -46,7 +46,8 @@ class Depthwise(Kernel):
         self.cycles = self._cycles_per_group(self.hop) * len(source.planes) * ending.target.pixels / GROUP
         self.quads = self._cover(ending.target.width - 1, self.hop)[-1][0] + 1
         self.ring_rows = 1 << (filter.reach[0] - 1).bit_length()
-        self.workspace = Buffer(1, self.ring_rows, self.quads * cpu.vector_bytes, "scratch")
+        for_sums = ceil(ending.target.width / self.quads) * cpu.finishes_apart
+        self.workspace = Buffer(1, self.ring_rows + for_sums, self.quads * cpu.vector_bytes, "scratch")
 
     def _cover(self, column: int, hop: int) -> list[tuple[int, Taps]]:
         """The quads that one filter row of this output column reads."""
@@ -69,7 +70,7 @@ class Depthwise(Kernel):
         assert window and self.workspace
         epilogue, planes = Epilogue(call, cpu, self.ending), PlaneTable(call, source)
         ring, row_bytes = call.pointers[self.workspace], self.workspace.row_bytes
-        records = self._records()
+        records, waiting, size = self._records(), code.at(ring, self.ring_rows * row_bytes), cpu.vector_bytes
         table, width = call.table(records), self.ending.target.width
 
         for plane in code.range(*call.parts):
@@ -86,8 +87,15 @@ class Depthwise(Kernel):
                 slots = [(top + tap) & (self.ring_rows - 1) for tap in range(0, window.reach, self.filter.dilation[0])]
                 rows = [code.at(ring, slot * row_bytes) for slot in slots]
                 for column, count in runs(code, width, GROUP):
-                    offset = column * (self.filter.stride[1] * cpu.vector_bytes // self.hop)
+                    offset = column * (self.filter.stride[1] * size // self.hop)
                     sums = self._sums(code, [code.at(start, offset) for start in rows], count, initial, weights)
+                    if not cpu.finishes_apart:
+                        epilogue.store(plane, row * width + column, sums)
+                        continue
+                    for n, total in enumerate(sums):
+                        code.write(total, waiting, (column + n) * size)
+                for column, count in runs(code, width, 2 * GROUP) if cpu.finishes_apart else ():
+                    sums = [code.read(self.arithmetic.total, waiting, (column + n) * size) for n in range(count)]
                     epilogue.store(plane, row * width + column, sums)
 
     def _records(self) -> np.ndarray:

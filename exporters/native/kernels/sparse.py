@@ -4,6 +4,7 @@ Here a vector's lanes are pixels, so each output channel follows its own list of
 stored nor multiplied. A tile of the input is turned that way first, and the sums are turned back for the epilogue.
 """
 
+from itertools import pairwise
 from math import ceil
 
 import numpy as np
@@ -17,8 +18,8 @@ from edgekit.exporters.native.kernels.products import Arithmetic, Filter
 from edgekit.exporters.native.memory import Buffer, Planes
 from edgekit.graph.quant import LANE_BUDGET, LANE_RUN, is_block_sparse
 
-_TILE_BYTES = 29_000
-"""Of turned input, which should stay in the first-level cache."""
+_TILE_BYTES = 60_000
+"""Of turned input. Somewhat more than a first-level cache holds is cheaper than reading the lists more often."""
 
 
 def is_sparse(filter: Filter) -> bool:
@@ -51,25 +52,25 @@ class SparseConv(Kernel):
         turned = call.pointers[self.workspace]
         sums = code.at(turned, self.quads * line)
         epilogue, planes = Epilogue(call, cpu, self.ending), PlaneTable(call, self.source)
-        # A longer run widens less often, but leaves more of its places empty.
-        options = {run: self._lists(run) for run in (LANE_RUN, 2)}
-        run = min(options, key=lambda run: len(options[run][1]) * (2 + 1 / run))
-        starts, quads, weights = options[run]
+        starts, quads, weights = self._lists()
         index = I8 if self.quads <= 256 else I16
         tables = call.table(starts, "int32"), call.table(quads, f"uint{index.width}"), call.table(weights)
         initial = call.table(self.ending.target.spread(self.initial), "int32")
 
+        def block(number: Int) -> tuple[Value, Value]:
+            quad = code.index(code.zext(code.read(index, tables[1], number * (index.width // 8)), I32))
+            weight = code.splat(code.read(I32, tables[2], number * 4), cpu.lanes)
+            return code.at(turned, quad * line), code.recast(weight, I8)
+
         def sum_channel(slot: Int) -> list[Value]:
             totals = [code.splat(code.read(I32, initial, slot * 4), cpu.lanes)] * self.vectors
-            for first in code.range(code.entry(tables[0], slot), code.entry(tables[0], slot + 1), run, totals):
-                blocks = []
-                for n in range(run):
-                    quad = code.index(code.zext(code.read(index, tables[1], (first + n) * (index.width // 8)), I32))
-                    weight = code.recast(code.splat(code.read(I32, tables[2], (first + n) * 4), cpu.lanes), I8)
-                    blocks.append((code.at(turned, quad * line), weight))
-                for n, total in enumerate(totals):
-                    steps = [(code.read(self.arithmetic.operand, at, n * cpu.vector_bytes), w) for at, w in blocks]
-                    totals[n] = self.arithmetic.run(code, total, steps)
+            bounds = [code.entry(tables[0], 2 * slot + n) for n in range(3)]
+            for run, (begin, end) in zip((LANE_RUN, 1), pairwise(bounds), strict=True):
+                for first in code.range(begin, end, run, totals):
+                    blocks = [block(first + n) for n in range(run)]
+                    for n, total in enumerate(totals):
+                        steps = [(code.read(self.arithmetic.operand, at, n * cpu.vector_bytes), w) for at, w in blocks]
+                        totals[n] = self.arithmetic.run(code, total, steps)
             return totals
 
         for start in code.range(0, self.source.pixels, self.tile_pixels):
@@ -93,33 +94,33 @@ class SparseConv(Kernel):
             for quad in range(count):
                 code.write(code.pick(words, range(quad, words.type.count, count)), end, n * size + quad * line)
 
-    def _lists(self, run: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Where each lane's blocks start, and every block's quad and weights. Lists are padded to whole runs."""
+    def _lists(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Where each lane's runs and its single blocks start, and every block's quad and weights."""
         steps = find_steps(self.arithmetic, self.source, self.filter)
-        quads = np.append(steps.planes * (self.cpu.lanes // 4) + steps.within // 4, 0)
-        weights = np.pad(self.ending.target.spread(steps.weights), [(0, 0), (0, 0), (0, 1), (0, 0)])
-        weights = weights.reshape(-1, *weights.shape[2:])
-        lists = [np.array(self._in_runs(blocks, run), int) for blocks in weights]
-        chosen = np.concatenate([blocks[order] for blocks, order in zip(weights, lists, strict=True)])
+        quads = steps.planes * (self.cpu.lanes // 4) + steps.within // 4
+        weights = self.ending.target.spread(steps.weights).reshape(-1, *steps.weights.shape[1:])
+        lists = [np.array(part, int) for blocks in weights for part in self._runs_and_singles(blocks)]
+        chosen = np.concatenate([weights[n // 2, part] for n, part in enumerate(lists)])
         return np.cumsum([0, *map(len, lists)]), quads[np.concatenate(lists)], chosen
 
-    def _in_runs(self, blocks: np.ndarray, run: int) -> list[int]:
-        """The non-zero blocks, each in the first run whose 16-bit lanes have room for it. −1 is a block of zeros."""
+    def _runs_and_singles(self, blocks: np.ndarray) -> tuple[list[int], list[int]]:
+        """Each non-zero block joins the first run whose 16-bit lanes have room. Runs that stay short are broken up."""
         used = np.flatnonzero(blocks.any(1)).tolist()
-        if not self.arithmetic.dot.partial_registers:
-            return used + [-1] * (-len(used) % run)
-        pairs = blocks[used].reshape(-1, 2, 2).astype(int)
+        pairs = blocks[used].reshape(-1, 2, 2).astype(int) * bool(self.arithmetic.dot.partial_registers)
         loads = np.concatenate([pairs.clip(min=0).sum(2), -pairs.clip(max=0).sum(2)], 1).tolist()
-        found: list[tuple[list[int], list[int]]] = []
+        whole, short = list[int](), list[tuple[list[int], list[int]]]()
         for block, load in zip(used, loads, strict=True):
-            for members, total in found[-8:]:
-                if len(members) < run and max(joined := [*map(int.__add__, total, load)]) <= LANE_BUDGET:
+            for members, total in short[-8:]:
+                if max(joined := [*map(int.__add__, total, load)]) <= LANE_BUDGET:
                     members.append(block)
                     total[:] = joined
+                    if len(members) == LANE_RUN:
+                        whole += members
+                        short.remove((members, total))
                     break
             else:
-                found.append(([block], load))
-        return [block for members, _ in found for block in members + [-1] * (run - len(members))]
+                short.append(([block], load))
+        return whole, [block for members, _ in short for block in members]
 
 
 def _transposed(code: Code, rows: list[Value]) -> list[Value]:
