@@ -9,6 +9,8 @@ from edgekit.exporters.native import selection
 from edgekit.exporters.native.cpus import CPUS
 from edgekit.exporters.native.kernels import regroup
 from edgekit.exporters.native.kernels.base import Kernel
+from edgekit.exporters.native.kernels.conv import Steps
+from edgekit.exporters.native.kernels.products import Arithmetic
 from edgekit.exporters.native.prepare import prepared
 from edgekit.exporters.native.schedule import schedule
 from edgekit.quantize.executor import Executor
@@ -59,6 +61,15 @@ def test_channels_are_regrouped_one_by_one_where_shuffles_would_be_too_many(monk
     monkeypatch.setattr(regroup, "_MOST_SHUFFLES", 0)
     graph, inputs, expected = every_kernel(5)
     assert_exact(edgekit.load(compile_graph(graph, tmp_path)).run(inputs), expected)
+
+
+def test_steps_that_overload_a_lane_together_are_given_other_partners():
+    arithmetic = Arithmetic(CPUS["avx2"], "uint8")
+    weights = np.array([[64, 64, 1, 2, 3], [3, 2, 1, -64, -64]], np.int8)[..., None].repeat(4, 2) // [1, 2, 1, 2]
+    assert not arithmetic.fits(weights, 2)
+    paired = Steps(np.arange(5), 4 * np.arange(5), weights).paired(arithmetic)
+    assert arithmetic.fits(paired.weights, 2) and sorted(paired.planes) == [0, 1, 2, 3, 4]
+    assert (paired.weights == weights[:, paired.planes]).all() and (paired.within == 4 * paired.planes).all()
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ from functools import reduce
 import numpy as np
 from llvmlite import ir
 
-from edgekit.exporters.native.code import ELEMENTS, F32, I32, Code, Int, Value, vector
+from edgekit.exporters.native.code import ELEMENTS, F32, I8, I32, Code, Int, Value, vector
 from edgekit.exporters.native.cpus import Cpu
 from edgekit.exporters.native.kernels.base import (
     GROUP,
@@ -92,14 +92,25 @@ class Resample(_PerPlane):
         gaps = (source.row_bytes, source.pixel_bytes)
         places = [call.table(taps.positions * gap, "int32") for taps, gap in zip(self.taps, gaps, strict=True)]
         shares = [None if taps.weights is None else call.table(taps.weights, "float32") for taps in self.taps]
+        in_bytes = ELEMENTS[source.dtype] == I8 and shares == [None, None]
+
+        def load(pointer: Value) -> Value:
+            if in_bytes:
+                return code.read(vector(I8, cpu.lanes), pointer)
+            return load_floats(code, cpu, source.dtype, pointer)
+
+        def larger(a: Value, b: Value) -> Value:
+            if in_bytes:
+                return code.outside(f"llvm.{'s' if source.dtype == 'int8' else 'u'}max.v{cpu.lanes}i8", a.type, a, b)
+            return cpu.maximum(code, a, b)
 
         def along(axis: int, position: Int, start: Value, outer: tuple[Int, ...] = ()) -> Value:
             count, total = self.taps[axis].positions.shape[1], None
             for tap in range(count):
                 pointer = code.at(start, code.entry(places[axis], position * count + tap))
-                value = along(1, outer[0], pointer) if axis == 0 else load_floats(code, cpu, source.dtype, pointer)
+                value = along(1, outer[0], pointer) if axis == 0 else load(pointer)
                 if shares[axis] is None:
-                    total = value if total is None else cpu.maximum(code, total, value)
+                    total = value if total is None else larger(total, value)
                 else:
                     share = code.splat(code.read(F32, shares[axis], (position * count + tap) * 4), cpu.lanes)
                     total = code.fmul(value, share) if total is None else cpu.fma(code, value, share, total)
@@ -109,6 +120,7 @@ class Resample(_PerPlane):
             for row in code.range(*call.rows):
                 for column, count in runs(code, width, GROUP):
                     heads = [along(0, row, planes[plane], (column + n,)) for n in range(count)]
+                    heads = [as_words(code, source.dtype, head) if in_bytes else head for head in heads]
                     epilogue.store(plane, row * width + column, heads)
 
 

@@ -21,6 +21,7 @@ from edgekit.exporters.native.memory import Planes, item_bytes
 from edgekit.graph.quant import LANE_RUN
 
 _MOST_UNROLLED = 9
+_PARTNERS = 8
 
 
 @dataclass
@@ -31,6 +32,21 @@ class Steps:
     within: np.ndarray
     weights: np.ndarray
     """[output channel, step, term]"""
+
+    def paired(self, arithmetic: Arithmetic) -> "Steps":
+        """In an order that allows runs of two, if there is one. Shuffled channels do not meet as they were budgeted."""
+        if arithmetic.fits(self.weights, 2):
+            return self
+        left, order = [*range(len(self.planes))], list[int]()
+        while len(left) > 1:
+            first = left.pop(0)
+            partner = next((n for n in left[:_PARTNERS] if arithmetic.fits(self.weights[:, [first, n]], 2)), None)
+            if partner is None:
+                return self
+            left.remove(partner)
+            order += [first, partner]
+        order += left
+        return Steps(self.planes[order], self.within[order], self.weights[:, order])
 
 
 def find_steps(arithmetic: Arithmetic, source: Planes, filter: Filter) -> Steps:
@@ -61,7 +77,7 @@ class Conv(Kernel):
         self.name, self.cpu, self.source, self.filter, self.ending = name, cpu, source, filter, ending
         self.sources, self.target = [source, *ending.operands.values()], ending.target
         self.arithmetic = Arithmetic(cpu, source.dtype)
-        self.steps, self.initial = find_steps(self.arithmetic, source, filter), initial
+        self.steps, self.initial = find_steps(self.arithmetic, source, filter).paired(self.arithmetic), initial
         self.flat = filter.reach == filter.stride == (1, 1)
         self.tile_pixels, self.tile_planes, self.pass_pixels = choose_tile(
             cpu,
