@@ -10,6 +10,9 @@ from edgekit.errors import InputError
 from edgekit.manifest import Manifest, Port
 from edgekit.runtimes import ports
 
+_PIECES_AT_ONCE = 8
+"""A request to a target takes longer than a small model does, and must be answered within the time limit."""
+
 
 class Runnable(Protocol):
     """A file in its runtime, here or on a target."""
@@ -17,7 +20,7 @@ class Runnable(Protocol):
     runtime: str
     input_shapes: list[list[int | None]]
 
-    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]: ...
+    def run_each(self, pieces: Sequence[Sequence[np.ndarray]]) -> list[list[np.ndarray]]: ...
 
 
 class LoadedModel:
@@ -62,28 +65,32 @@ class LoadedModel:
             raise InputError(f"the inputs of {self.name} differ in batch size: {[array.shape for array in arrays]}")
         batch = batches.pop() if batches else None
         if batch is None or self._file_batch is None or batch == self._file_batch:
-            return self._run_once(arrays)
+            return self._run_each([arrays])[0]
         return self._run_in_pieces(arrays, batch, self._file_batch)
 
-    def _run_once(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
-        converted = list(map(ports.to_file, self._inputs, arrays))
+    def _run_each(self, pieces: list[list[np.ndarray]]) -> list[list[np.ndarray]]:
+        converted = [list(map(ports.to_file, self._inputs, arrays)) for arrays in pieces]
         try:
             with self._lock:
-                outputs = self._engine.run(converted)
+                results = self._engine.run_each(converted)
         except InputError:
             raise
         except Exception as error:  # each runtime has its own types
             raise InputError(f"{self.runtime} failed to run {self.name}: {error}") from error
-        return list(map(ports.from_file, self._outputs, outputs))
+        return [list(map(ports.from_file, self._outputs, outputs)) for outputs in results]
 
     def _run_in_pieces(self, arrays: list[np.ndarray], batch: int, step: int) -> list[np.ndarray]:
         for port in self._outputs:
             if ports.batch_axis(port) is None:
                 raise InputError(f"{self.name} takes only batch size {step}: its output `{port.name}` has no batch")
-        pieces = [
-            self._run_once([_samples(port, x, start, step) for port, x in zip(self._inputs, arrays, strict=True)])
-            for start in range(0, batch, step)
-        ]
+        pieces, starts = [], range(0, batch, step)
+        for first in range(0, len(starts), _PIECES_AT_ONCE):
+            pieces += self._run_each(
+                [
+                    [_samples(port, x, start, step) for port, x in zip(self._inputs, arrays, strict=True)]
+                    for start in starts[first : first + _PIECES_AT_ONCE]
+                ]
+            )
         return [
             _samples(port, np.concatenate(parts, ports.batch_axis(port)), 0, batch)
             for port, parts in zip(self._outputs, zip(*pieces, strict=True), strict=True)

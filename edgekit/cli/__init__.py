@@ -1,5 +1,7 @@
 """The command line. Each module of `commands` holds one command: a function of the module's own name."""
 
+import atexit
+import gc
 import importlib
 import pkgutil
 
@@ -23,4 +25,7 @@ def create_app() -> typer.Typer:
 
 
 def main() -> None:
+    # Searching torch's many objects for garbage, while it is imported and again at exit, takes about a second.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
     create_app()(prog_name="edgekit")

@@ -21,6 +21,8 @@ ANY_LOSS = 50.0
 """A `max_drop` this large accepts a collapse too."""
 
 _BATCH_SIZE = 8
+_SMALL_VALUES, _SMALL_BATCH_SIZE = 4096, 64
+"""With so few values in a sample, handling a batch takes longer than running it."""
 _MAX_DEAD_SHARE = 0.1
 _MAX_RANGE_RATIO = 16
 
@@ -83,7 +85,11 @@ def file_inputs(manifest: Manifest, inputs: Sequence[np.ndarray], used: Preproce
 
 def _batch_size(manifest: Manifest) -> int:
     first = manifest.inputs[0].shape
-    return _BATCH_SIZE if not first or min(first) < 0 else max(first[0], 1)
+    if first and min(first) >= 0:
+        return max(first[0], 1)
+    values = sum(abs(math.prod(port.shape)) for port in (*manifest.inputs, *manifest.outputs))
+    has_tokens = any(port.dtype in ("int32", "int64") for port in manifest.inputs)  # few, however large the model
+    return _SMALL_BATCH_SIZE if values <= _SMALL_VALUES and not has_tokens else _BATCH_SIZE
 
 
 class _FileTally:

@@ -34,6 +34,9 @@ class Engine(abc.ABC):
     @abc.abstractmethod
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]: ...
 
+    def run_each(self, pieces: Sequence[Sequence[np.ndarray]]) -> list[list[np.ndarray]]:
+        return [self.run(inputs) for inputs in pieces]
+
     def bind(self, inputs: Sequence[np.ndarray]) -> Callable[[], object]:
         """The call to time: the runtime's work on these inputs, with as little of ours as possible."""
         return functools.partial(self.run, inputs)

@@ -46,8 +46,8 @@ class HarnessEngine(TargetEngine):
         doing = f"running {self.path}"
         return self._connection.call(method, doing, runs * self.run_seconds, handle=self.handle, **arguments)
 
-    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        return self.call("ask", question="run", arguments=[inputs])
+    def run_each(self, pieces: Sequence[Sequence[np.ndarray]]) -> list[list[np.ndarray]]:
+        return self.call("ask", question="run_each", arguments=[pieces])
 
     def first_run(self) -> ColdStart:
         first = self.call("first_run", inputs=self.samples)
