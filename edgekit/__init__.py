@@ -12,6 +12,9 @@ from edgekit.errors import InputError
 # Both are read when their library is imported, here and in child processes.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# Read when torch makes its first tensor. With small pages, training on photos spends half its time in page faults.
+if os.path.isdir("/sys/kernel/mm/transparent_hugepage"):
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 __version__ = "0.1.0"
 

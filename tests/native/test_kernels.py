@@ -9,8 +9,8 @@ from edgekit.exporters.native import selection
 from edgekit.exporters.native.cpus import CPUS
 from edgekit.exporters.native.kernels import regroup
 from edgekit.exporters.native.kernels.base import Kernel
-from edgekit.exporters.native.kernels.conv import Steps
 from edgekit.exporters.native.kernels.products import Arithmetic
+from edgekit.exporters.native.kernels.steps import Steps
 from edgekit.exporters.native.prepare import prepared
 from edgekit.exporters.native.schedule import schedule
 from edgekit.quantize.executor import Executor

@@ -181,6 +181,7 @@ def every_kernel(seed):
         "shuffle": g.conv(halves, 10),
         "shuffled depthwise": g.depthwise(shuffled, (3, 3), stride=(2, 2), pads=(1,) * 4),
         "regrouped add": g.add(halves, x),
+        "more weights than a cache holds": g.conv(wide, 33, (3, 3), "small"),
     }
     large = g.conv(g.input(3, number(120, 129), number(120, 129)), 96, (3, 3), stride=(2, 2), pads=(1,) * 4, relu=True)
     results["strips"] = g.conv(g.depthwise(large, (3, 3), stride=(2, 1), pads=(1,) * 4), 7)

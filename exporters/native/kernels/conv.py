@@ -4,8 +4,7 @@ A step broadcasts four adjacent input bytes of each pixel against a vector of we
 bytes lie is only a list of offsets, so one kernel serves every filter size, group count and order of channels.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from math import ceil
 
 import numpy as np
@@ -16,57 +15,12 @@ from edgekit.exporters.native.cpus import Cpu
 from edgekit.exporters.native.kernels.base import GROUP, Call, Kernel, Window
 from edgekit.exporters.native.kernels.epilogue import Ending, Epilogue
 from edgekit.exporters.native.kernels.products import Arithmetic, Filter
-from edgekit.exporters.native.kernels.tiles import choose_tile
-from edgekit.exporters.native.memory import Planes, item_bytes
+from edgekit.exporters.native.kernels.steps import find_steps
+from edgekit.exporters.native.kernels.tiles import CACHED_WEIGHT_BYTES, choose_tile
+from edgekit.exporters.native.memory import Planes
 from edgekit.graph.quant import LANE_RUN
 
 _MOST_UNROLLED = 9
-_PARTNERS = 8
-
-
-@dataclass
-class Steps:
-    """Where each step's bytes lie, from the first pixel of the source, and the weights that meet them."""
-
-    planes: np.ndarray
-    within: np.ndarray
-    weights: np.ndarray
-    """[output channel, step, term]"""
-
-    def paired(self, arithmetic: Arithmetic) -> "Steps":
-        """In an order that allows runs of two, if there is one. Shuffled channels do not meet as they were budgeted."""
-        if arithmetic.fits(self.weights, 2):
-            return self
-        left, order = [*range(len(self.planes))], list[int]()
-        while len(left) > 1:
-            first = left.pop(0)
-            partner = next((n for n in left[:_PARTNERS] if arithmetic.fits(self.weights[:, [first, n]], 2)), None)
-            if partner is None:
-                return self
-            left.remove(partner)
-            order += [first, partner]
-        order += left
-        return Steps(self.planes[order], self.within[order], self.weights[:, order])
-
-
-def find_steps(arithmetic: Arithmetic, source: Planes, filter: Filter) -> Steps:
-    outputs, inputs, height, width = filter.weights.shape
-    row, column, channel = np.indices((height, width, inputs * filter.groups)).reshape(3, -1)
-    plane, lane = (position[channel] for position in source.positions())
-    column = column * filter.dilation[1]
-    # Where each channel has a plane of its own, as an image's do, the adjacent bytes are neighbouring pixels.
-    term = (column if source.channels.shape[1] == 1 else lane) % arithmetic.terms
-    within = row * filter.dilation[0] * source.row_bytes + column * source.pixel_bytes
-    within += (lane - term) * item_bytes(source.dtype)
-    _, first, step = np.unique(np.stack([plane, within]), return_index=True, return_inverse=True, axis=1)
-    step = np.argsort(np.argsort(first))[step]  # numbered as they first appear, which is how lanes were budgeted
-    weights = np.zeros((outputs, len(first), arithmetic.terms), filter.weights.dtype)
-    for group, part in enumerate(np.split(np.arange(outputs), filter.groups)):
-        own = channel // inputs == group
-        weights[part[:, None], step[own], term[own]] = filter.weights[part].transpose(0, 2, 3, 1).reshape(len(part), -1)
-    parts = arithmetic.safe_parts(weights)
-    first = np.tile(np.sort(first), len(parts))
-    return Steps(plane[first], within[first], np.concatenate(parts, 1))
 
 
 class Conv(Kernel):
@@ -104,14 +58,21 @@ class Conv(Kernel):
 
         def in_passes(number: Int, planes: int, inputs: Value) -> list[Value]:
             """A real loop. Unrolled, its passes would share their loads, and LLVM would spill far more than sums."""
-            for first in code.range(0, self.tile_pixels, self.pass_pixels):
-                for n, total in enumerate(blocks.sums(number, planes, code.at(inputs, first * gap))):
-                    code.write(total, waiting, first * (planes * size) + n * size)
+            for turns in blocks.cached_stretches():
+                for first in code.range(0, self.tile_pixels, self.pass_pixels):
+                    places = [first * (planes * size) + n * size for n in range(self.pass_pixels * planes)]
+                    so_far = [code.read(self.arithmetic.total, waiting, place) for place in places if turns.start]
+                    totals = blocks.sums(number, planes, code.at(inputs, first * gap), turns, so_far)
+                    for total, place in zip(totals, places, strict=True):
+                        code.write(total, waiting, place)
             return [code.read(self.arithmetic.total, waiting, n * size) for n in range(self.tile_pixels * planes)]
 
         def block(number: Int, planes: int) -> None:
             for pixel, inputs in self._tiles(call):
-                totals = (blocks.sums if self.pass_pixels == self.tile_pixels else in_passes)(number, planes, inputs)
+                if self.pass_pixels < self.tile_pixels:
+                    totals = in_passes(number, planes, inputs)
+                else:
+                    totals = blocks.sums(number, planes, inputs, range(blocks.turns))
                 for n in range(planes):
                     epilogue.store(number * self.tile_planes + n, pixel, totals[n::planes])
 
@@ -173,11 +134,18 @@ class _Blocks:
         self.turn_gap = int(gaps[0]) if len(gaps) == 1 else None
         if not self.listed and self.turn_gap is None and len(self.offsets) > _MOST_UNROLLED:
             self.lists = call.table(self.offsets, "int32")
+        self.turns = 0 if self.listed or len(self.offsets) <= _MOST_UNROLLED else len(self.offsets) // LANE_RUN
+        """Of the loop. The steps that are left over follow its last."""
 
-    def sums(self, block: Int, planes: int, inputs: Value) -> list[Value]:
+    def cached_stretches(self) -> list[range]:
+        """The turns, in even stretches whose weights stay in the first-level cache from pass to pass."""
+        count = max(ceil(self.turns * LANE_RUN * self.conv.tile_planes * self.vector_bytes / CACHED_WEIGHT_BYTES), 1)
+        return [range(self.turns * n // count, self.turns * (n + 1) // count) for n in range(count)]
+
+    def sums(self, block: Int, planes: int, inputs: Value, turns: range, so_far: Sequence[Value] = ()) -> list[Value]:
         """[pixel, plane], flattened."""
         code, conv = self.code, self.conv
-        totals = [self._initial(block * conv.tile_planes + n) for n in range(planes)] * conv.pass_pixels
+        totals = [*so_far] or [self._initial(block * conv.tile_planes + n) for n in range(planes)] * conv.pass_pixels
         weights, step_bytes = code.at(self.weights, code.entry(self.block_starts, block)), planes * self.vector_bytes
 
         def listed(step: Int) -> list[tuple[Value, int]]:
@@ -188,16 +156,15 @@ class _Blocks:
             for step in code.range(0, code.entry(self.list_starts, block + 1) - first, LANE_RUN, totals):
                 self._take(totals, planes, listed(first + step), code.at(weights, step * step_bytes))
             return totals
-        count = len(self.offsets)
-        looped = 0 if count <= _MOST_UNROLLED else count // LANE_RUN
-        for turn in code.range(0, looped, 1, totals):
+        for turn in code.range(turns.start, turns.stop, 1, totals):
             if self.turn_gap is None:
                 places = listed(turn * LANE_RUN)
             else:
                 places = [(code.at(inputs, turn * self.turn_gap), int(offset)) for offset in self.offsets[:LANE_RUN]]
             self._take(totals, planes, places, code.at(weights, turn * (LANE_RUN * step_bytes)))
-        places = [(inputs, int(offset)) for offset in self.offsets[looped * LANE_RUN :]]
-        self._take(totals, planes, places, code.at(weights, looped * LANE_RUN * step_bytes))
+        if turns.stop == self.turns:
+            places = [(inputs, int(offset)) for offset in self.offsets[self.turns * LANE_RUN :]]
+            self._take(totals, planes, places, code.at(weights, self.turns * LANE_RUN * step_bytes))
         return totals
 
     def _initial(self, plane: Int) -> Value:

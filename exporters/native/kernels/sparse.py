@@ -12,9 +12,9 @@ import numpy as np
 from edgekit.exporters.native.code import I8, I16, I32, Code, Int, Value
 from edgekit.exporters.native.cpus import Cpu
 from edgekit.exporters.native.kernels.base import Call, Kernel, runs
-from edgekit.exporters.native.kernels.conv import find_steps
 from edgekit.exporters.native.kernels.epilogue import Ending, Epilogue, PlaneTable
 from edgekit.exporters.native.kernels.products import Arithmetic, Filter
+from edgekit.exporters.native.kernels.steps import find_steps
 from edgekit.exporters.native.memory import Buffer, Planes
 from edgekit.graph.quant import LANE_BUDGET, LANE_RUN, is_block_sparse
 

@@ -11,7 +11,7 @@ from edgekit.exporters.native.kernels.products import Arithmetic
 _MOST_PIXELS, _MOST_PLANES = 16, 8
 _BUSY_SUMS = 8
 """Independent sums that it takes to hide the latency of the multipliers."""
-_CACHED_WEIGHT_BYTES = 24_000
+CACHED_WEIGHT_BYTES = 16_000
 
 
 class Tile(NamedTuple):
@@ -41,9 +41,9 @@ def choose_tile(
     def fits(tile: Tile) -> bool:
         sums = tile.pass_pixels * tile.planes
         if dot.prefers_weights_in_memory and tile.pass_pixels == 1 < span:
-            return (
-                tile.planes * steps * cpu.vector_bytes <= _CACHED_WEIGHT_BYTES and tile.planes <= 6 and tile.pixels <= 8
-            )
+            # Only an ungrouped conv takes its weights a stretch at a time.
+            cached = groups == 1 or tile.planes * steps * cpu.vector_bytes <= CACHED_WEIGHT_BYTES
+            return cached and tile.planes <= 6 and tile.pixels <= 8
         if dot.prefers_weights_in_memory:  # totals are touched once a run, so half of them may live on the stack
             return 1.5 * sums + tile.planes + 2 <= cpu.registers
         data = (ceil(tile.pixels / GROUP) + 2 if cpu.lane_operands else 1) + bool(dot.partial_registers)
