@@ -1,6 +1,5 @@
 """How long every command and its function take, and whether `optimize` keeps its word."""
 
-import os
 import subprocess
 import sys
 import tempfile
@@ -21,13 +20,20 @@ BUDGETS = [
     ("mobilenet_v2", "--to native --max-latency 3ms --min-input-size 128 --time 4m"),
 ]
 
+# A process starts with its parent's peak memory, so each command gets a small parent.
+_LAUNCHER = """
+import resource, subprocess, sys
+status = subprocess.call(sys.argv[1:], stdout=subprocess.DEVNULL)
+print(status, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
+
 
 def run_command(*arguments) -> tuple[float, float, int]:
     """Seconds, peak GB and the exit status."""
     start = time.perf_counter()
-    child = subprocess.Popen([sys.executable, "-m", "edgekit", *map(str, arguments)], stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(child.pid, 0)
-    return time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e9, os.waitstatus_to_exitcode(status)
+    command = [sys.executable, "-c", _LAUNCHER, sys.executable, "-m", "edgekit", *map(str, arguments)]
+    status, peak_kib = map(int, subprocess.check_output(command).split())
+    return time.perf_counter() - start, peak_kib * 1024 / 1e9, status
 
 
 def optimize(setting) -> dict[str, list[list[str]]]:
