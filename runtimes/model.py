@@ -83,17 +83,16 @@ class LoadedModel:
         for port in self._outputs:
             if ports.batch_axis(port) is None:
                 raise InputError(f"{self.name} takes only batch size {step}: its output `{port.name}` has no batch")
-        pieces, starts = [], range(0, batch, step)
-        for first in range(0, len(starts), _PIECES_AT_ONCE):
-            pieces += self._run_each(
-                [
-                    [_samples(port, x, start, step) for port, x in zip(self._inputs, arrays, strict=True)]
-                    for start in starts[first : first + _PIECES_AT_ONCE]
-                ]
-            )
+        pieces = [
+            [_samples(port, x, start, step) for port, x in zip(self._inputs, arrays, strict=True)]
+            for start in range(0, batch, step)
+        ]
+        results = []
+        for first in range(0, len(pieces), _PIECES_AT_ONCE):
+            results += self._run_each(pieces[first : first + _PIECES_AT_ONCE])
         return [
             _samples(port, np.concatenate(parts, ports.batch_axis(port)), 0, batch)
-            for port, parts in zip(self._outputs, zip(*pieces, strict=True), strict=True)
+            for port, parts in zip(self._outputs, zip(*results, strict=True), strict=True)
         ]
 
 

@@ -91,10 +91,7 @@ class _Benchmark(ShellEngine):
             return [float(microseconds) / 1000 for microseconds in found.groups()]
         raise self._problem("printed no timings", output)
 
-    def run_each(self, pieces: Sequence[Sequence[np.ndarray]]) -> list[list[np.ndarray]]:
-        return [self._run(inputs) for inputs in pieces]
-
-    def _run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         self._send_inputs(inputs)
         self._benchmark(num_runs=1, min_secs=0, output_filepath="outputs")
         with self._command("cat outputs && rm outputs || exit"):

@@ -92,6 +92,12 @@ def read_array(process: Process, shape: list[int], dtype: str) -> np.ndarray:
 
 class ShellEngine(TargetEngine):
     @abc.abstractmethod
+    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]: ...
+
+    def run_each(self, pieces: Sequence[Sequence[np.ndarray]]) -> list[list[np.ndarray]]:
+        return [self.run(inputs) for inputs in pieces]
+
+    @abc.abstractmethod
     def take_turn(self, seconds: float) -> list[float]:
         """The milliseconds of warm runs that take about that long in all."""
 

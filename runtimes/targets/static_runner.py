@@ -112,8 +112,8 @@ class _Runner(ShellEngine):
             raise InputError(f"{self._process.name}, running {self._path}: {error}") from error
         return outputs, ColdStart(None, ms, int(peak) or None)  # the model is part of the program: it has no load
 
-    def run_each(self, pieces: Sequence[Sequence[np.ndarray]]) -> list[list[np.ndarray]]:
-        return [self._run(inputs)[0] for inputs in pieces]
+    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return self._run(inputs)[0]
 
     def first_run(self) -> ColdStart:
         return self._run(self.samples)[1]

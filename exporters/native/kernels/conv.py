@@ -129,13 +129,12 @@ class _Blocks:
         self.initial = call.table(target.spread(conv.initial), "int32") if self.arithmetic.integer else None
         self.vector_bytes = conv.cpu.lanes * self.arithmetic.terms * weights.itemsize
 
-        turns = self.offsets[: len(self.offsets) // LANE_RUN * LANE_RUN].reshape(-1, LANE_RUN)
-        gaps = np.unique(np.diff(turns, axis=0))
-        self.turn_gap = int(gaps[0]) if len(gaps) == 1 else None
-        if not self.listed and self.turn_gap is None and len(self.offsets) > _MOST_UNROLLED:
-            self.lists = call.table(self.offsets, "int32")
         self.turns = 0 if self.listed or len(self.offsets) <= _MOST_UNROLLED else len(self.offsets) // LANE_RUN
         """Of the loop. The steps that are left over follow its last."""
+        gaps = np.unique(np.diff(self.offsets[: self.turns * LANE_RUN].reshape(-1, LANE_RUN), axis=0))
+        self.turn_gap = int(gaps[0]) if len(gaps) == 1 else None
+        if self.turns and self.turn_gap is None:
+            self.lists = call.table(self.offsets, "int32")
 
     def cached_stretches(self) -> list[range]:
         """The turns, in even stretches whose weights stay in the first-level cache from pass to pass."""
