@@ -70,13 +70,15 @@ class Recipe(_Strict):
     weights: str | None = None
     """A checkpoint whose edits and weights the model gets first. In a file, the path starts from the file's folder."""
     to: list[Format] = Field(default=["onnx", "tflite"], min_length=1)
-    """The formats. This key and the next seven are the options of `export` with these names."""
+    """The formats. This key and the next eight are the options of `export` with these names."""
     precision: Precision = "int8"
     storage: str | None = None
     strict: bool = False
     input: InputType = "float32"
     output: OutputType = "float32"
     max_drop: float | None = Field(default=None, ge=0)
+    accelerator: str | None = None
+    """The profile whose limits the files keep to. It implies `strict`."""
     nms: bool | None = None
     """Whether a detector's files hold its non-maximum suppression. By default they do if the model does."""
     samples: int = Field(default=200, ge=2, le=10_000)

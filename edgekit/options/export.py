@@ -53,6 +53,7 @@ class QuantizationOptions:
         str | None, Option("How weights are stored: float16, intN, codebook-N, gmm-N, mixed-N, pq, binary or dense.")
     ] = None
     strict: Strict = None
+    accelerator: Annotated[str | None, Option("Keep to the limits of this accelerator. It implies --strict.")] = None
     input: Annotated[
         str | None, Option("The inputs' type: float32, uint8 (raw pixels) or int8.", shown_default="float32")
     ] = None
