@@ -11,6 +11,7 @@ dense                           as with none, but no encoding in the file  `lowe
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 
@@ -23,6 +24,8 @@ from edgekit.quantize.weights.int8_rounding import RowLimits, round_to_int8
 
 _MIN_LOW_BIT_WEIGHTS = 4096
 """Smaller layers, and depthwise ones, stay at 8 bits. A heuristic: they would save under 4 kB each, and lose much."""
+_MAX_ENTRY_IF_NARROW = 32
+"""A codebook's entries stay this small where the kernel has a narrow accumulator, so that their sums fit it."""
 
 _VALID_STORAGE = re.compile(r"dense|float16|int[2-8]|binary|pq|(codebook|gmm)-[1-8]|mixed-[1-7](\.\d+)?")
 _LEVEL_FITTERS: dict[str, low_bit.FitLevels] = {
@@ -124,11 +127,9 @@ def quantize_rows(
     suits_low_bit = not is_depthwise and weights.size >= _MIN_LOW_BIT_WEIGHTS and weights.any()
     if storage is None or not is_low_bit(storage) or not suits_low_bit:
         return round_to_int8(weights, covariance, limits)
+    if limits.accumulator is not None:
+        limits = replace(limits, qmax=min(limits.qmax, max(_MAX_ENTRY_IF_NARROW, 2 ** _bit_width(storage))))
     if storage == "pq" and terms % low_bit.SUBVECTOR_LENGTH == 0:
-        quantized, scale = low_bit.product_quantize(weights, covariance, limits)
-    else:
-        fit = _LEVEL_FITTERS[storage.rstrip("-0123456789")]
-        quantized, scale = low_bit.round_to_levels(weights, covariance, limits, fit, _bit_width(storage))
-    if limits.accumulator is not None:  # the low-bit methods ignore it, and such kernels read whole bytes anyway
-        return round_to_int8(quantized * scale[..., None], None, limits)
-    return quantized, scale
+        return low_bit.product_quantize(weights, covariance, limits)
+    fit = _LEVEL_FITTERS[storage.rstrip("-0123456789")]
+    return low_bit.round_to_levels(weights, covariance, limits, fit, _bit_width(storage))
