@@ -31,6 +31,9 @@ from edgekit.graph.weight_limits import WeightLimits
 ISAS: dict[str, Isa] = {isa.name: isa for isa in (*x86.ISAS, *aarch64.ISAS, *armv7.ISAS)}
 """Within an architecture, the fastest comes first."""
 
+PACKED_BITS = (1, 2, 3, 4, 5, 6)
+"""A layer whose weights take at most 2^N distinct values is stored with N bits for each, on every ISA."""
+
 
 def choose_isas(names: Sequence[str]) -> list[Isa]:
     """Return the ISAs that `--cpu` names, fastest first."""
