@@ -1,10 +1,11 @@
 """How the formats differ, as one table. Every stage of the quantizer reads it, and the exporters only write."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from edgekit.accelerators import ACCELERATORS, Accelerator
 from edgekit.exporters.native import isa
-from edgekit.graph import OPS, Graph, Kind, Node, QParams
+from edgekit.graph import OPS, Graph, Kind, Node, QParams, packing
 from edgekit.graph.qparams import INT8_MAX
 from edgekit.graph.weight_limits import NarrowAccumulator, WeightLimits
 from edgekit.manifest import Format
@@ -71,6 +72,10 @@ class FormatRules:
     float32_costs: CycleCosts
     conversion_cycles: float
     """For each element that is quantized or dequantized."""
+    packed_bits: tuple[int, ...] | Callable[[Graph, Node], tuple[int, ...]]
+    """What `stored_bits` returns, or how it finds that."""
+    has_codebooks: bool = True
+    """Any 2^N levels are stored in N bits. Otherwise only the integers from −2^(N−1) to 2^(N−1) − 1 are."""
     per_channel_activations: bool = False
     """Kernels take a scale and a zero point for each channel of an activation, and fuse the elementwise nodes that
     follow. Otherwise each activation has one scale, and each node is a kernel."""
@@ -89,6 +94,12 @@ class FormatRules:
     """A dynamic layer is faster with one range for its whole input than with one for each row."""
     has_fast_int16: bool = False
     """A conv is faster on 16-bit integers than on floats."""
+    accelerator: Accelerator | None = None
+    """The profile whose limits hold too."""
+
+    def stored_bits(self, graph: Graph, layer: Node) -> tuple[int, ...]:
+        """Return the widths under 8 at which the format stores an integer layer in fewer bytes, at full speed."""
+        return self.packed_bits(graph, layer) if callable(self.packed_bits) else self.packed_bits
 
     def has_integer_kernel(self, graph: Graph, node: Node) -> bool:
         activations = graph.activations(node)
@@ -131,13 +142,23 @@ class FormatRules:
         elements = 0 if node.op == "reshape" else max(graph[x].size for x in (node.output, node.inputs[0]))
         return graph.macs(node) * per_mac + weights * costs.per_weight + elements * costs.per_element
 
-    def for_strict(self) -> "FormatRules":
+    def for_strict(self, accelerator: str | None = None) -> "FormatRules":
         """Return the rules for `--strict`, under which every node is int8, however slow or coarse."""
-        return replace(
+        rules = replace(
             self,
             int8_ops=self.int8_ops | self.strict_ops,
             float_output_ops=self.float_output_ops if self.per_channel_activations else frozenset(),
             quantizes_constant_arrays=True,
+            packed_bits=packing.micro_bits if self.strict_needs_dense_weights else self.packed_bits,
+        )
+        return rules._within(ACCELERATORS[accelerator]) if accelerator else rules
+
+    def _within(self, accelerator: Accelerator) -> "FormatRules":
+        return replace(
+            self,
+            accelerator=accelerator,
+            strict_needs_dense_weights=True,
+            packed_bits=self.packed_bits if accelerator.takes_int4 else (),
         )
 
 
@@ -163,6 +184,7 @@ FORMATS = {
             per_mac=1 / 15, per_depthwise_mac=1 / 4, per_weight=0.25, per_element=0.35, large_depthwise_penalty=3
         ),
         conversion_cycles=0.6,
+        packed_bits=(1, 2, 3, 4, 5, 6),
         depthwise_channel_multiple=16,
         prefers_dynamic=True,
         has_fast_per_tensor_dynamic=True,
@@ -175,6 +197,8 @@ FORMATS = {
         int8_costs=CycleCosts(per_mac=1 / 32, per_depthwise_mac=1 / 5, per_weight=0.06, per_element=0.25),
         float32_costs=CycleCosts(per_mac=1 / 15, per_depthwise_mac=1 / 4, per_weight=0.25, per_element=0.35),
         conversion_cycles=0.25,
+        packed_bits=packing.xnnpack_bits,
+        has_codebooks=False,
         strict_needs_dense_weights=True,
         prefers_dynamic=True,
         # From TFLite's 8-bit quantization specification, with the zero points shifted to uint8.
@@ -192,6 +216,7 @@ FORMATS = {
         int8_costs=CycleCosts(per_mac=1 / 64, per_depthwise_mac=1 / 18, per_weight=0.04, per_element=0.08),
         float32_costs=CycleCosts(per_mac=1 / 18, per_depthwise_mac=1 / 9, per_weight=0.12, per_element=0.2),
         conversion_cycles=0.0,
+        packed_bits=isa.PACKED_BITS,
         per_channel_activations=True,
     ),
 }

@@ -79,7 +79,7 @@ class Quantizer:
     def __init__(self, graph: Graph, statistics: Statistics, format: Format, recipe: Recipe) -> None:
         self.graph, self.statistics, self.format, self.recipe = graph, statistics, format, recipe
         rules = rules_for(format, recipe.cpu)
-        self.rules = rules.for_strict() if recipe.strict else rules
+        self.rules = rules.for_strict(recipe.accelerator) if recipe.strict else rules
         self._users = TensorUsers(graph, self.rules)
         self._constraints = find_constraints(graph, statistics, format, self.rules, recipe)
         self._cached_ranges: dict[tuple[PrecisionPlan, bool, bool, float], ChosenRanges] = {}
