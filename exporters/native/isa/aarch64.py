@@ -22,7 +22,7 @@ from edgekit.exporters.native.isa.microkernel import GemmShape, Microkernel
 from edgekit.exporters.native.isa.multiply_accumulate import K_UNROLL, IntrinsicDotProduct, PartialSum
 from edgekit.exporters.native.isa.neon import NeonDotProduct, widen
 from edgekit.exporters.native.isa.portable import PortableDotProduct
-from edgekit.exporters.native.isa.vector_unit import VectorUnit
+from edgekit.exporters.native.isa.vector_unit import VectorUnit, look_up_by
 
 if TYPE_CHECKING:
     from edgekit.exporters.native.builder import FunctionBuilder, Value
@@ -99,12 +99,15 @@ class _ShufflingMicrokernel(Microkernel):
         return super().k_group_cycles(pixels, blocks, shape) + shuffles / (4 * self.instruction.cycles)
 
 
-_NEON_UNIT = VectorUnit(lanes=4, registers=32, widen=widen, has_ieee_min_max=True, multiplies_by_lane=True)
+_TBL = look_up_by({16: "llvm.aarch64.neon.tbl1.v16i8"})
+_NEON_UNIT = VectorUnit(
+    lanes=4, registers=32, widen=widen, look_up=_TBL, has_ieee_min_max=True, multiplies_by_lane=True
+)
 _SMMLA = _MatrixMultiply(_NEON_UNIT, "llvm.aarch64.neon.smmla.v4i32.v16i8")
 # Only the last operand of SDOT can be one lane of a register, so the activations go there.
 _SDOT = IntrinsicDotProduct(_NEON_UNIT, "llvm.aarch64.neon.sdot.v4i32.v16i8", weights_first=True)
 _SMLAL = _SmlalDotProduct(_NEON_UNIT)
-_PORTABLE_DOT_PRODUCT = PortableDotProduct(VectorUnit(lanes=4, registers=32, has_ieee_min_max=True))
+_PORTABLE_DOT_PRODUCT = PortableDotProduct(VectorUnit(lanes=4, registers=32, look_up=_TBL, has_ieee_min_max=True))
 _SDOT_COSTS = KernelCosts(direct_depthwise_rows=2, max_sparse_vectors=18)
 _NO_LOAD_PAIRS = "+disable-ldp"
 """A load of two vectors holds up an in-order core, which could issue each single one beside a multiply."""

@@ -17,7 +17,7 @@ from edgekit.exporters.native.isa.description import CpuArchitecture, CpuFeature
 from edgekit.exporters.native.isa.kernel_costs import KernelCosts
 from edgekit.exporters.native.isa.microkernel import Microkernel
 from edgekit.exporters.native.isa.multiply_accumulate import PartialSum
-from edgekit.exporters.native.isa.neon import HALF_BYTES, NeonDotProduct, widen
+from edgekit.exporters.native.isa.neon import HALF_BYTES, NeonDotProduct, split_halves, widen
 from edgekit.exporters.native.isa.portable import PortableDotProduct
 from edgekit.exporters.native.isa.vector_unit import VectorUnit, low_halves
 
@@ -58,12 +58,18 @@ def _narrow(code: FunctionBuilder, biased: Sequence[Value], dtype: str) -> Value
 
 def _transpose_bytes(code: FunctionBuilder, vector: Value) -> Value:
     """Interleaving a register's two halves twice transposes it. LLVM would move the bytes one at a time."""
-    halves = [code.shuffle(vector, half) for half in np.split(np.arange(2 * HALF_BYTES), 2)]
+    halves = split_halves(code, vector)
     interleaved = np.arange(2 * HALF_BYTES).reshape(2, HALF_BYTES).T.ravel()
     for _ in range(2):
         first, second = halves
         halves = [code.optimization_barrier(code.shuffle(first, mask, second)) for mask in np.split(interleaved, 2)]
     return code.concat(halves)
+
+
+def _look_up(code: FunctionBuilder, table: Value, indices: Value) -> Value:
+    """VTBL gives half a register at a time."""
+    tables, halves = split_halves(code, table), split_halves(code, indices)
+    return code.concat([code.intrinsic("llvm.arm.neon.vtbl2", half.type, *tables, half) for half in halves])
 
 
 class _VmlalDotProduct(NeonDotProduct):
@@ -88,8 +94,10 @@ class _BroadcastDotProduct(_VmlalDotProduct):
         return [operand, operand] if operand.type.count == HALF_BYTES else super().halves(code, operand)
 
 
-_NEON_UNIT = VectorUnit(lanes=4, registers=16, narrow=_narrow, widen=widen, transpose_bytes=_transpose_bytes)
-_DOT_PRODUCT = PortableDotProduct(VectorUnit(lanes=4, registers=16))
+_NEON_UNIT = VectorUnit(
+    lanes=4, registers=16, narrow=_narrow, widen=widen, transpose_bytes=_transpose_bytes, look_up=_look_up
+)
+_DOT_PRODUCT = PortableDotProduct(VectorUnit(lanes=4, registers=16, look_up=_look_up))
 
 NEON_ARMV7 = Isa(
     name="neon-armv7",

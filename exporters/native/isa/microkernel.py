@@ -19,7 +19,7 @@ The costs are heuristics in rough cycles. They only rank tiles.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 from math import ceil
@@ -56,6 +56,7 @@ class GemmShape:
     conv_groups: int
     k_groups: int
     """For each output channel."""
+    max_nr_blocks: int = _MAX_NR_BLOCKS
 
 
 class GemmTiling(NamedTuple):
@@ -118,7 +119,7 @@ class Microkernel:
     def candidate_tilings(self, shape: GemmShape) -> list[GemmTiling]:
         max_mr = min(shape.pixels, MAX_MC)
         blocks_per_conv_group = max(shape.blocks // shape.conv_groups, 1)
-        max_nr_blocks = min(blocks_per_conv_group, _MAX_NR_BLOCKS)
+        max_nr_blocks = min(blocks_per_conv_group, shape.max_nr_blocks, _MAX_NR_BLOCKS)
         sizes = product(range(1, max_mr + 1), range(1, max_nr_blocks + 1))
         return [GemmTiling(mr, nr_blocks, mc=mr) for mr, nr_blocks in sizes]
 
@@ -169,9 +170,16 @@ class Microkernel:
 
     # Packing weights
 
-    def pack(self, panels: Sequence[np.ndarray]) -> PackedWeights:
-        """Pack each panel's [output channel, K group, kr] weights."""
-        lanes, pack = self.vector_unit.lanes, self.instruction.pack_weights
+    def pack(self, panels: Sequence[np.ndarray], multiple: int = 1) -> PackedWeights:
+        """Pack each panel's [output channel, K group, kr] weights.
+
+        Each panel, or each block where those lie apart, is padded to a `multiple` of weights.
+        """
+
+        def pack(weights: np.ndarray) -> np.ndarray:
+            return np.pad(self.instruction.pack_weights(weights).ravel(), (0, -weights.size % multiple))
+
+        lanes = self.vector_unit.lanes
         is_apart = self.packs_blocks_apart and len({panel.shape[1] for panel in panels}) == 1
         if is_apart:
             packed = [np.stack([pack(block) for block in np.split(panel, len(panel) // lanes)]) for panel in panels]
@@ -235,27 +243,24 @@ class Microkernel:
         inputs: Sequence[Sequence[Address]],
         pixel_stride_bytes: int,
         weights: PackedWeights,
-        weights_pointer: Value,
+        load_weights: Callable[[int], Value],
     ) -> None:
         """Emit consecutive K groups, unrolled, and replace `accumulators` by their new values.
 
-        `inputs` is [K group][segment]: the addresses of the first pixel's activations. `weights_pointer` is that of
-        the first K group's packed weights. For several, its place in the panel must be a multiple of `K_UNROLL`.
+        `inputs` is [K group][segment]: the addresses of the first pixel's activations. `load_weights` gives the operand
+        so many bytes after the first K group's packed weights. For several K groups, the first one's place in the panel
+        must be a multiple of `K_UNROLL`.
         """
         instruction, group_size = self.instruction, weights.accumulation_group_size
         operands_per_k_group = blocks * self._accumulators_per_block
         operand_stride = weights.block_stride_bytes or weights.block_bytes // self._accumulators_per_block
 
-        def load_weights(k_group: int) -> list[Value]:
-            start = k_group * weights.k_group_bytes(blocks)
-            offsets = (start + n * operand_stride for n in range(operands_per_k_group))
-            return [instruction.load_weights(code, weights.dtype, weights_pointer, offset) for offset in offsets]
-
         loads = SegmentLoads(code, self._segment_dtype, self._segments_per_load)
         for first in range(0, len(inputs), group_size):  # one accumulation group
             partials: list[PartialSum | None] = [None] * len(accumulators)
             for k_group, segments in enumerate(inputs[first : first + group_size], first):
-                weight_operands = load_weights(k_group)
+                start = k_group * weights.k_group_bytes(blocks)
+                weight_operands = [load_weights(start + n * operand_stride) for n in range(operands_per_k_group)]
                 for row, activations in enumerate(self._load_activations(loads, segments, pixels, pixel_stride_bytes)):
                     for n, operand in enumerate(weight_operands, row * operands_per_k_group):
                         partials[n] = instruction.multiply(code, accumulators[n], partials[n], activations, operand)

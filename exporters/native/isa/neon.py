@@ -20,6 +20,10 @@ if TYPE_CHECKING:
 HALF_BYTES = 8
 
 
+def split_halves(code: FunctionBuilder, vector: Value) -> list[Value]:
+    return [code.shuffle(vector, half) for half in np.split(np.arange(2 * HALF_BYTES), 2)]
+
+
 def widen(code: FunctionBuilder, quantized: Value) -> list[Value]:
     """ZIP puts each byte into the low bits of the magic bias. Shifts and conversions would each have but one pipe."""
     floats = code.vector("float32", 4)
@@ -51,5 +55,4 @@ class NeonDotProduct(Int16DotProduct):
 
     def halves(self, code: FunctionBuilder, operand: Value) -> list[Value]:
         # LLVM would narrow a broadcast to 64 bits, and then could not use SMULL2 and SMLAL2 for the upper halves.
-        operand = code.optimization_barrier(operand)
-        return [code.shuffle(operand, half) for half in np.split(np.arange(2 * HALF_BYTES), 2)]
+        return split_halves(code, code.optimization_barrier(operand))

@@ -10,7 +10,7 @@ Each gives the same bits on every CPU:
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -28,6 +28,8 @@ MAX_LANES = 16
 """AVX-512's. The margins around buffers and the order of float reductions are derived from it."""
 VECTORS_PER_STORE = LANE_BYTES
 """This many vectors of floats narrow to one full vector of bytes, so kernels produce results in such batches."""
+LOOKUP_ENTRIES = 16
+"""The bytes of a table that one shuffle can read, on every CPU that has such a shuffle."""
 MAX_NARROW_INPUT = 2**15 - 256
 """`narrow` must not be given more, besides the bias: it may read only the low 16 bits."""
 MAGIC_BIAS = 1.5 * 2**23
@@ -63,6 +65,11 @@ def narrow_through_int16(code: FunctionBuilder, biased: Sequence[Value], dtype: 
     return code.trunc(x, code.vector(dtype, x.type.count))
 
 
+def look_up_by(intrinsics: Mapping[int, str]) -> Callable[[FunctionBuilder, Value, Value], Value]:
+    """Return a `VectorUnit.look_up` that is one instruction. Its intrinsics are given by the operands' bytes."""
+    return lambda code, table, indices: code.intrinsic(intrinsics[table.type.count], table.type, table, indices)
+
+
 @dataclass(frozen=True, kw_only=True)
 class VectorUnit:
     lanes: int
@@ -76,6 +83,9 @@ class VectorUnit:
     """Transposes one vector of bytes from [4, lanes] to [lanes, 4]."""
     transpose_lanes: Callable[[FunctionBuilder, Sequence[Value]], list[Value]] = transposes.transpose_lanes
     """Transposes `lanes` vectors of int32."""
+    look_up: Callable[[FunctionBuilder, Value, Value], Value] | None = None
+    """From a table and indices below `LOOKUP_ENTRIES` to the entries. Both are bytes, a whole vector or 16 of them, and
+    the table is repeated to fill that. Without it, bytes are looked up one at a time."""
     has_fma: bool = True
     rounds_products: bool = False
     """Without an FMA: whether `fma` may multiply and then add, which is fast, but does not give the others' bits."""

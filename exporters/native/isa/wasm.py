@@ -26,7 +26,7 @@ from edgekit.exporters.native.isa.kernel_costs import KernelCosts
 from edgekit.exporters.native.isa.microkernel import Microkernel
 from edgekit.exporters.native.isa.multiply_accumulate import MultiplyAccumulate, PartialSum
 from edgekit.exporters.native.isa.portable import PortableDotProduct
-from edgekit.exporters.native.isa.vector_unit import MAGIC_BIAS, VectorUnit
+from edgekit.exporters.native.isa.vector_unit import MAGIC_BIAS, VectorUnit, look_up_by
 
 if TYPE_CHECKING:
     from edgekit.exporters.native.builder import FunctionBuilder, Value
@@ -117,9 +117,12 @@ class _RelaxedUnit(VectorUnit):
 
 _X86_REGISTERS, _ARM_REGISTERS = 14, 28
 """What V8 leaves to a function."""
-_PLAIN_UNIT = VectorUnit(lanes=4, registers=_X86_REGISTERS, narrow=_narrow, has_fma=False, rounds_products=True)
-_X86_UNIT = _RelaxedUnit(lanes=4, registers=_X86_REGISTERS, narrow=_narrow)
-_ARM_UNIT = _RelaxedUnit(lanes=4, registers=_ARM_REGISTERS, narrow=_narrow)
+_SWIZZLE, _RELAXED_SWIZZLE = look_up_by({16: "llvm.wasm.swizzle"}), look_up_by({16: "llvm.wasm.relaxed.swizzle"})
+_PLAIN_UNIT = VectorUnit(
+    lanes=4, registers=_X86_REGISTERS, narrow=_narrow, look_up=_SWIZZLE, has_fma=False, rounds_products=True
+)
+_X86_UNIT = _RelaxedUnit(lanes=4, registers=_X86_REGISTERS, narrow=_narrow, look_up=_RELAXED_SWIZZLE)
+_ARM_UNIT = _RelaxedUnit(lanes=4, registers=_ARM_REGISTERS, narrow=_narrow, look_up=_RELAXED_SWIZZLE)
 
 # Products
 

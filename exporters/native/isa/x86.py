@@ -24,7 +24,7 @@ from edgekit.exporters.native.isa.kernel_costs import KernelCosts
 from edgekit.exporters.native.isa.microkernel import GemmShape, GemmTiling, Microkernel
 from edgekit.exporters.native.isa.multiply_accumulate import IntrinsicDotProduct, MultiplyAccumulate, PartialSum
 from edgekit.exporters.native.isa.portable import PortableDotProduct
-from edgekit.exporters.native.isa.vector_unit import VectorUnit, low_halves
+from edgekit.exporters.native.isa.vector_unit import VectorUnit, look_up_by, low_halves
 
 if TYPE_CHECKING:
     from edgekit.exporters.native.builder import FunctionBuilder, Value
@@ -229,9 +229,10 @@ class _Vpmaddwd(MultiplyAccumulate):
 
 # The descriptions
 
-_AVX512_UNIT = _Avx512Unit(lanes=16, registers=32, narrow=_narrow_avx512)
+_PSHUFB = look_up_by({16: "llvm.x86.ssse3.pshuf.b.128", 32: "llvm.x86.avx2.pshuf.b", 64: "llvm.x86.avx512.pshuf.b.512"})
+_AVX512_UNIT = _Avx512Unit(lanes=16, registers=32, narrow=_narrow_avx512, look_up=_PSHUFB)
 _VPDPBUSD = IntrinsicDotProduct(_AVX512_UNIT, "llvm.x86.avx512.vpdpbusd.512")
-_AVX2_UNIT = VectorUnit(lanes=8, registers=16, narrow=_narrow_avx2)
+_AVX2_UNIT = VectorUnit(lanes=8, registers=16, narrow=_narrow_avx2, look_up=_PSHUFB)
 _VPDPBUSD_256 = IntrinsicDotProduct(_AVX2_UNIT, "llvm.x86.avx512.vpdpbusd.256")
 _VPMADDUBSW = _Avx2DotProduct(_AVX2_UNIT)
 _SSE2_DOT_PRODUCT = PortableDotProduct(VectorUnit(lanes=8, registers=16, has_fma=False))

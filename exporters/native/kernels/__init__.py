@@ -11,6 +11,7 @@ A kernel is written once for all CPUs, in terms of an `isa.description.Isa`. Mos
     k_groups     a conv as a GEMM: the address and the weights of each K group
     conv         convs and linear layers, as loops around the ISA's microkernel (read `isa.microkernel` first)
     k_loops      the forms of a conv's innermost loop
+    codebook     few-bit weights, as indices into a table. `panels` brings a conv's weights to its microkernel.
     depthwise    depthwise convs, on dot products over neighbouring pixels. `depthwise_ring` and `depthwise_direct` have
                  the loops, and `depthwise_taps` is for CPUs without a dot product.
     sparse       block-sparse 1×1 convs and linear layers

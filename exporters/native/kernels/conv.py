@@ -27,9 +27,13 @@ epilogue. Its tiling then has mc > mr, and the loops are cache-blocked as in BLI
 
 An open number of pixels may not fill its last tile, or even one. Those go through a second copy of the loops, whose
 tiles are single pixels.
+
+Few-bit weights (see `codebook`) are decoded one panel at a time, into the thread's workspace, from where all pixel
+tiles read them. Where one register tile holds all the pixels, each weight is used once, and is decoded in a register.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from math import ceil
 from typing import NamedTuple
@@ -37,13 +41,22 @@ from typing import NamedTuple
 import numpy as np
 
 from edgekit.exporters.native.builder import FunctionBuilder, Int, Value
+from edgekit.exporters.native.isa.caches import L2_WEIGHT_BYTES
 from edgekit.exporters.native.isa.description import Isa
-from edgekit.exporters.native.isa.microkernel import MAX_MC, GemmShape, GemmTiling, PackedWeights
+from edgekit.exporters.native.isa.microkernel import MAX_MC, GemmShape, GemmTiling
 from edgekit.exporters.native.kernels.base import KernelContext, RowWindow
+from edgekit.exporters.native.kernels.codebook import Codebook
 from edgekit.exporters.native.kernels.epilogue import BlockedKernel, Epilogue, EpilogueEmitter, PixelRun, store_runs
 from edgekit.exporters.native.kernels.k_groups import ConvFilter, find_k_groups
-from edgekit.exporters.native.kernels.k_loops import GroupedKLoop, KSlice, TileOperands, ungrouped_k_slices
-from edgekit.exporters.native.layout import BlockedView, repeats, round_up
+from edgekit.exporters.native.kernels.k_loops import (
+    GroupedKLoop,
+    KSlice,
+    TileOperands,
+    ungrouped_k_slices,
+    visited_k_groups,
+)
+from edgekit.exporters.native.kernels.panels import store_panels
+from edgekit.exporters.native.layout import BlockedView, Buffer, repeats, round_up
 from edgekit.graph.sizes import is_open, largest, smallest, typical
 
 PixelVectors = list[list[Value]]
@@ -67,7 +80,9 @@ class Conv(BlockedKernel):
         k_groups = find_k_groups(instruction, source, filter)
         # The order decides which K groups are summed in one int16, on the ISAs that do so.
         self.k_groups = k_groups.reordered(instruction.order_k_groups(k_groups.weights))
-        self._use_tiling(self.microkernel.choose_tiling(self._gemm_shape()))
+        packed = instruction.pack_weights(self.k_groups.weights)
+        self.codebook = Codebook.find(filter, packed, isa.vector_bytes)
+        self._choose_tiling(self.microkernel.choose_tiling)
         self.window = RowWindow(stride=filter.stride[0], extent=filter.extent[0])
         self.weight_bytes = filter.weights_oihw.nbytes
         self.cycles = filter.weights_oihw.size * typical(self.target.pixels) / self.microkernel.macs_per_cycle
@@ -78,13 +93,38 @@ class Conv(BlockedKernel):
         return is_same_shape and np.array_equal(self.k_groups.weights, other.k_groups.weights)
 
     def pack_like(self, other: "Conv") -> None:
-        self._use_tiling(self.microkernel.choose_tiling(self._gemm_shape(), other.tiling.nr_blocks))
+        self._choose_tiling(partial(self.microkernel.choose_tiling, nr_blocks=other.tiling.nr_blocks))
 
-    def _use_tiling(self, tiling: GemmTiling) -> None:
-        assert tiling.mc <= min(self._gemm_shape().pixels, MAX_MC), "a pixel tile must fit in its row and any row tile"
-        self.tiling = tiling
+    def panels(self) -> list[np.ndarray]:
+        """Return each panel's [output channel, K group, kr] weights, with the output channels in their stored order."""
+        weights = self.target.arrange(self.k_groups.weights)
+        nr_blocks = self.tiling.nr_blocks
+        return [np.concatenate(weights[first : first + nr_blocks]) for first in range(0, len(weights), nr_blocks)]
+
+    def _choose_tiling(self, choose: Callable[[GemmShape], GemmTiling]) -> None:
+        shape = self._gemm_shape()
+        self.tiling, self.workspace = choose(shape), None
+        if self.codebook and not self._can_decode_in_registers():
+            block_weights = shape.k_groups * self.microkernel.instruction.kr * self.isa.lanes
+            self.tiling = choose(replace(shape, max_nr_blocks=max(L2_WEIGHT_BYTES // block_weights, 1)))
+            self.workspace = self._panel_workspace(self.codebook)
+        tiling = self.tiling
+        assert tiling.mc <= min(shape.pixels, MAX_MC), "a pixel tile must fit in its row and any row tile"
         self._needs_single_pixels = is_open(self._pixel_run) and smallest(self.target.width) < tiling.mc
         self.channel_tiles = ceil(len(self.target.blocks) / tiling.nr_blocks)
+
+    def _can_decode_in_registers(self) -> bool:
+        """The K loop must take whole chunks, which those of a float layer and of a grouped conv do not."""
+        takes_whole_chunks = self.microkernel.instruction.is_integer and self.filter.groups == 1
+        uses_weights_once = not is_open(self.target.pixels) and self.target.pixels <= self.tiling.mr
+        return takes_whole_chunks and uses_weights_once and self.isa.vector_unit.look_up is not None
+
+    def _panel_workspace(self, codebook: Codebook) -> Buffer:
+        k_groups = len(self.k_groups)
+        if self.filter.groups > 1:
+            k_groups = max(len(visited_k_groups(panel)) for panel in self.panels())
+        block_bytes = round_up(k_groups * self.microkernel.instruction.kr * self.isa.lanes, codebook.chunk_weights)
+        return Buffer(1, self.tiling.nr_blocks, block_bytes, "scratch")
 
     @property
     def _pixel_run(self) -> int:
@@ -107,7 +147,7 @@ class Conv(BlockedKernel):
         gemm = _PixelTileEmitter(context, self)
 
         def emit_panel(panel: Int, blocks: int) -> None:
-            of_panel = gemm.find_panel(panel, blocks)
+            of_panel = gemm.prepare_panel(panel, blocks)
             epilogues = [epilogue.for_block(panel * nr_blocks + block, hoists=False) for block in range(blocks)]
             for first_pixel, pixels, inputs in self._pixel_tiles(context):
                 sums = gemm.emit(of_panel, pixels, inputs)
@@ -192,30 +232,24 @@ class _PixelTileEmitter:
         tiling, vector_bytes = conv.tiling, conv.isa.vector_bytes
 
         offsets = conv.source.block_offsets()[conv.k_groups.blocks] + conv.k_groups.offsets
-        weights = np.concatenate(conv.target.arrange(conv.k_groups.weights))  # output channels in their stored order
-        nr = tiling.nr_blocks * conv.isa.lanes
-        panels = [weights[first : first + nr] for first in range(0, len(weights), nr)]
+        grouped = GroupedKLoop(context, offsets, conv.panels()) if conv.filter.groups > 1 else None
+        panels = grouped.panels if grouped else conv.panels()
+        self._weights = store_panels(context, conv.microkernel, panels, conv.codebook, conv.workspace)
+        is_integer = conv.microkernel.instruction.is_integer
+        self._initial = context.add_table(conv.target.arrange(conv.initial), "int32") if is_integer else None
 
         self._k_slices: list[KSlice]
-        if conv.filter.groups > 1:
-            loop = GroupedKLoop(context, offsets, panels)
-            self._constants = _add_constants(context, conv, loop.panels)
-            self._k_slices = [[loop]]
+        if grouped:
+            self._k_slices = [[grouped]]
         else:
-            self._constants = _add_constants(context, conv, panels)
-            divide = partial(conv.microkernel.k_slices, tiling=tiling, weights=self._constants.packed)
+            divide = partial(conv.microkernel.k_slices, tiling=tiling, weights=self._weights.packed)
             self._k_slices = ungrouped_k_slices(context, offsets, conv.isa.costs.k_loop_unroll, divide)
         self._spill_area = self._code.stack(tiling.mc * tiling.nr_blocks * vector_bytes, vector_bytes)
 
-    def find_panel(self, number: Int, blocks: int) -> _Panel:
-        code, conv, constants = self._code, self._conv, self._constants
-        if constants.panel_starts is None:
-            weights = code.at(constants.weights, number * len(constants.packed.panels[0]))
-        else:
-            weights = code.at(constants.weights, code.lookup(constants.panel_starts, number))
-        if constants.initial is None:
-            return _Panel(number, blocks, weights, None)
-        initial = code.at(constants.initial, number * (conv.tiling.nr_blocks * conv.isa.vector_bytes))
+    def prepare_panel(self, number: Int, blocks: int) -> _Panel:
+        weights, initial = self._weights.fetch_panel(number), self._initial
+        if initial is not None:
+            initial = self._code.at(initial, number * (self._conv.tiling.nr_blocks * self._conv.isa.vector_bytes))
         return _Panel(number, blocks, weights, initial)
 
     def emit(self, panel: _Panel, pixels: int, inputs: Value) -> PixelVectors:
@@ -255,9 +289,9 @@ class _PixelTileEmitter:
         self, panel: _Panel, mr: int, inputs: Value, k_slice: KSlice, earlier_sums: PixelVectors | None = None
     ) -> PixelVectors:
         """Emit one K slice for mr pixels. It adds to `earlier_sums`, or else to the initial values."""
-        code, microkernel, constants, blocks = self._code, self._microkernel, self._constants, panel.blocks
+        code, microkernel, weights, blocks = self._code, self._microkernel, self._weights, panel.blocks
         accumulators = microkernel.to_accumulators(code, earlier_sums or [self._initial_sums(panel)] * mr)
-        operands = TileOperands(panel.number, inputs, panel.weights, constants.packed.k_group_bytes(blocks))
+        operands = TileOperands(panel.number, inputs, panel.weights, weights.k_group_bytes(blocks))
         for loop in k_slice:
             for addresses, weights_pointer in loop.emit(code, operands, accumulators):
                 microkernel.accumulate(
@@ -267,8 +301,8 @@ class _PixelTileEmitter:
                     blocks=blocks,
                     inputs=addresses,
                     pixel_stride_bytes=self._conv.pixel_stride_bytes,
-                    weights=constants.packed,
-                    weights_pointer=weights_pointer,
+                    weights=weights.packed,
+                    load_weights=weights.loader(weights_pointer),
                 )
         return microkernel.to_pixel_vectors(code, accumulators, mr, blocks)
 
@@ -277,26 +311,3 @@ class _PixelTileEmitter:
         if panel.initial is None:
             return [code.zeros(self._sums_type)] * panel.blocks
         return [code.read(self._sums_type, panel.initial, n * vector_bytes) for n in range(panel.blocks)]
-
-
-class _ConvConstants(NamedTuple):
-    packed: PackedWeights
-    weights: Value
-    """The pointer to the packed panels, end to end."""
-    panel_starts: Value | None
-    """The pointer to each panel's offset in bytes, as int32. Panels that are evenly spaced need none."""
-    initial: Value | None
-    """The pointer to [block, lane] of int32. A float layer has none."""
-
-
-def _add_constants(context: KernelContext, conv: Conv, panels: list[np.ndarray]) -> _ConvConstants:
-    packed = conv.microkernel.pack(panels)
-    is_integer = conv.microkernel.instruction.is_integer
-    starts = np.cumsum([0, *map(len, packed.panels[:-1])])
-    is_evenly_spaced = len(set(np.diff(starts))) <= 1
-    return _ConvConstants(
-        packed,
-        weights=context.set_weights(b"".join(packed.panels)),
-        panel_starts=None if is_evenly_spaced else context.add_table(starts, "int32"),
-        initial=context.add_table(conv.target.arrange(conv.initial), "int32") if is_integer else None,
-    )

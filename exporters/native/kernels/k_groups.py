@@ -32,6 +32,8 @@ class ConvFilter:
     """Top, left, bottom, right."""
     groups: int = 1
     """Conv groups. `KGroups` covers the inputs of all, with zero weights for those of a channel's other groups."""
+    store_dense: bool = False
+    """Whether the weights must not be stored as indices into a codebook."""
 
     @property
     def size(self) -> Shape:

@@ -102,6 +102,11 @@ class TableKLoop(KLoop):
             yield addresses, code.at(tile.weights, iteration * (K_UNROLL * tile.k_group_bytes))
 
 
+def visited_k_groups(panel: np.ndarray) -> np.ndarray:
+    """Return those that a grouped conv visits, for a panel's [output channel, K group, kr] weights."""
+    return np.flatnonzero(panel.any((0, 2)))
+
+
 class GroupedKLoop(KLoop):
     """Its length differs between panels and is read at run time, so it is always a single K slice."""
 
@@ -110,7 +115,7 @@ class GroupedKLoop(KLoop):
         """The given [output channel, K group, kr] weights, with only the K groups that the loop visits."""
         panel_offsets = []
         for panel in panels:
-            used = np.flatnonzero(panel.any((0, 2)))
+            used = visited_k_groups(panel)
             self.panels.append(panel[:, used])
             panel_offsets.append(offsets[used])
         self._table = _OffsetTable(context, np.concatenate(panel_offsets))

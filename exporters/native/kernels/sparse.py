@@ -14,6 +14,8 @@ form, and the zeros are neither stored nor multiplied. So a vector's lanes canno
 
 All channels share one loop, which takes `K_UNROLL` K groups at a time as an accumulation group. K groups that are left
 over, or that would overflow an int16 together, go through a second loop as *singles*.
+
+Few-bit weights (see `codebook`) are decoded into the workspace, for one output channel block at a time.
 """
 
 from math import ceil
@@ -25,8 +27,9 @@ from edgekit.exporters.native.builder import I32, FunctionBuilder, Int, Value
 from edgekit.exporters.native.isa.description import Isa
 from edgekit.exporters.native.isa.k_order import is_block_sparse
 from edgekit.exporters.native.isa.multiply_accumulate import K_UNROLL
-from edgekit.exporters.native.isa.vector_unit import LANE_BYTES, MAX_LANES
+from edgekit.exporters.native.isa.vector_unit import LANE_BYTES, LOOKUP_ENTRIES, MAX_LANES
 from edgekit.exporters.native.kernels.base import BlockPointers, KernelContext
+from edgekit.exporters.native.kernels.codebook import Codebook, Decoder
 from edgekit.exporters.native.kernels.epilogue import BlockedKernel, Epilogue, EpilogueEmitter
 from edgekit.exporters.native.kernels.k_groups import ConvFilter, find_k_groups
 from edgekit.exporters.native.layout import BlockedView, Buffer, item_bytes
@@ -34,6 +37,8 @@ from edgekit.graph.sizes import is_open, typical
 
 _EPILOGUE_PIXELS = MAX_LANES
 """In one iteration: whole vectors of them on every ISA."""
+_CODEBOOK_VECTOR_BYTES = LOOKUP_ENTRIES
+"""The same on every ISA, so that they share the entries. Decoding is too small a part of the work to need more."""
 
 
 def suits_sparse_kernel(filter: ConvFilter) -> bool:
@@ -52,7 +57,7 @@ class _SparseTables(NamedTuple):
     input_rows: Value
     """For each entry, its row of the transposed input."""
     weights: Value
-    """For each entry, `kr` int8."""
+    """For each entry, `kr` int8, or their indices into the codebook."""
     initial: Value
     """int32, for each channel."""
 
@@ -76,8 +81,18 @@ class SparseConv(BlockedKernel):
         self.index_dtype = "uint8" if self.k_group_count <= 256 else "uint16"
         self.tile_pixels = isa.costs.sparse_tile_pixels(self.dot, max(typical(source.pixels), 1), self.k_group_count)
         self.tile_vectors = ceil(self.tile_pixels / isa.lanes)
-        # One row for each K group of the input, and then one for each output channel of a block.
-        self.workspace = Buffer(1, self.k_group_count + isa.lanes, self.tile_vectors * isa.vector_bytes, "scratch")
+
+        self.k_groups = find_k_groups(self.dot, source, filter)
+        is_nonzero = self.k_groups.weights.any(2)
+        self.codebook = Codebook.find(filter, self.k_groups.weights[is_nonzero], _CODEBOOK_VECTOR_BYTES)
+        row_bytes, decoded_bytes = self.tile_vectors * isa.vector_bytes, 0
+        if self.codebook:  # a block's entries may start and end anywhere in a chunk
+            most_entries = int(self.target.arrange(is_nonzero).sum((1, 2)).max())
+            decoded_bytes = most_entries * self.dot.kr + 2 * self.codebook.chunk_weights
+        # One row for each K group of the input, one for each output channel of a block, and then its decoded weights.
+        self.workspace = Buffer(
+            1, self.k_group_count + isa.lanes + ceil(decoded_bytes / row_bytes), row_bytes, "scratch"
+        )
 
     def emit(self, context: KernelContext) -> None:
         code, source, lanes = context.code, self.source, self.isa.lanes
@@ -87,6 +102,7 @@ class SparseConv(BlockedKernel):
         epilogue = EpilogueEmitter(context, self)
         source_blocks = BlockPointers(context, source)
         tables = self._add_tables(context)
+        decoder = self.codebook and Decoder(context, self.isa.vector_unit, self.codebook)
 
         for start in code.range(0, source.pixels, self.tile_pixels):
             first_pixel = code.min(start, source.pixels - self.tile_pixels)  # the last tile overlaps the one before
@@ -97,12 +113,26 @@ class SparseConv(BlockedKernel):
                 block_rows = code.at(inputs, block * (self.k_groups_per_block * row_bytes))
                 self._transpose_input(code, block_pixels, block_rows)
             for block in code.range(*context.channel_tiles):
+                matrix = tables
+                if decoder:
+                    matrix = self._decode_block(code, decoder, tables, block, code.at(sums, lanes * row_bytes))
                 for lane in code.range(0, lanes):
-                    for n, accumulator in enumerate(self._emit_channel(code, tables, inputs, block * lanes + lane)):
+                    for n, accumulator in enumerate(self._emit_channel(code, matrix, inputs, block * lanes + lane)):
                         code.write(accumulator, sums, lane * row_bytes + n * self.isa.vector_bytes)
                 of_block = epilogue.for_block(block)
                 for pixel, count in code.chunks(self.tile_pixels, _EPILOGUE_PIXELS):
                     of_block.store(first_pixel + pixel, self._load_by_pixel(code, sums, pixel, count))
+
+    def _decode_block(
+        self, code: FunctionBuilder, decoder: Decoder, tables: _SparseTables, block: Int, target: Value
+    ) -> _SparseTables:
+        """Decode the chunks that hold a block's entries, and return tables that are valid for its channels."""
+        codebook = decoder.codebook
+        first, end = (code.lookup(tables.starts, 2 * self.isa.lanes * n) * self.dot.kr for n in (block, block + 1))
+        first_chunk = first // codebook.chunk_weights
+        end_chunk = (end + (codebook.chunk_weights - 1)) // codebook.chunk_weights
+        decoder.decode(code.at(tables.weights, first_chunk * codebook.chunk_bytes), end_chunk - first_chunk, target)
+        return tables._replace(weights=code.at(target, first_chunk * -codebook.chunk_weights))
 
     def _load_by_pixel(self, code: FunctionBuilder, sums: Value, first_pixel: Int, pixels: int) -> list[Value]:
         """Load a block's [channel, pixel] sums, and return a vector of channels for each pixel."""
@@ -152,7 +182,7 @@ class SparseConv(BlockedKernel):
         return accumulators
 
     def _add_tables(self, context: KernelContext) -> _SparseTables:
-        k_groups = find_k_groups(self.dot, self.source, self.filter)
+        k_groups = self.k_groups
         k_group_in_block = k_groups.offsets // self.dot.kr  # a K group is `kr` bytes
         input_rows = (k_groups.blocks * self.k_groups_per_block + k_group_in_block).ravel()
         weights_by_channel = np.concatenate(self.target.arrange(k_groups.weights))
@@ -164,6 +194,8 @@ class SparseConv(BlockedKernel):
                 entry_rows.append(input_rows[entries])
                 entry_weights.append(weights[entries])
         packed_weights = np.concatenate(entry_weights).tobytes()
+        if self.codebook:
+            packed_weights = self.codebook.encode(packed_weights)
         packed_rows = np.concatenate(entry_rows).astype(self.index_dtype).tobytes()
         entries_pointer = context.set_weights(packed_weights + packed_rows)  # ISAs that order them alike share both
         return _SparseTables(

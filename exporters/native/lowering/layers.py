@@ -133,7 +133,7 @@ class LayerSelector:
         if layer.op != "conv":
             values = values[:, :, None, None]
         geometry = {field.name: layer.attrs[field.name] for field in fields(ConvFilter) if field.name in layer.attrs}
-        return ConvFilter(values, **geometry), scale
+        return ConvFilter(values, store_dense=weight.store_dense, **geometry), scale
 
     def _accumulated(self, layer: Node, filter: ConvFilter, weight_scale: np.ndarray) -> AccumulatedNode:
         """Return how the layer's real output follows from its accumulator."""
