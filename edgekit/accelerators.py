@@ -53,7 +53,7 @@ ACCELERATORS = {
         takes_grouped_convs=False,
         takes_per_channel_linear=False,
         needs_mul_multiplier_under_one=True,
-        missing_ops=frozenset({"matmul", "depth_to_space"}),
+        missing_ops=frozenset({"matmul"}),
         max_rank=4,
     ),
     # From `IQuantizeLayer` and `IDequantizeLayer` in NvInfer.h, and from onnx-tensorrt's table of operators.

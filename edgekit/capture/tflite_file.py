@@ -111,6 +111,8 @@ class TfliteModel(StoredModel):
             if operator.name == "UNIDIRECTIONAL_SEQUENCE_LSTM":
                 self._record_joined_gates(operator.inputs[1:5], stored)
                 self._record_joined_gates(operator.inputs[5:9], stored)
+            if operator.name == "FULLY_CONNECTED" and self._tensors[operator.inputs[1]].dtype in ("int4", "int2"):
+                self._quantization().has_packed_products = True
         computed = [*self._inputs, *(index for operator in computing for index in operator.outputs)]
         if any(self._tensors[index].qparams for index in computed):
             self._record_integer_ports()

@@ -13,7 +13,8 @@ from torch.nn import functional as F
 
 from edgekit.capture import limits
 from edgekit.capture.recurrent import recurrent_layer
-from edgekit.capture.tflite_node import TO_NCHW, Layout, TfliteNode, implements, is_fixed_at
+from edgekit.capture.tflite_arithmetic import with_fused_activation
+from edgekit.capture.tflite_node import TO_NCHW, Layout, TfliteNode, Value, implements, is_fixed_at
 
 Pads = list[tuple[Any, Any]]
 """Before and after the height, and then the width."""
@@ -181,6 +182,8 @@ def _fully_connected(node: TfliteNode) -> Any:
     weight, bias, source = node.parameter(1), node.parameter(2), node.value()
     outputs, features = weight.shape
     keeps_axes = node.option("keepNumDims", False)
+    if keeps_axes and source.is_nchw and node.outputs[0].qparams:  # it stands for a 1×1 conv, and needs no transposes
+        return Value(with_fused_activation(node, F.conv2d(source.nchw, weight[..., None, None], bias)), is_nchw=True)
     feature_map = source.flattens or (source if source.is_nchw and not keeps_axes else None)
     if feature_map and is_fixed_at(prod(feature_map.shape[1:]), features):  # the weight is transposed in its place
         weight = weight.reshape(outputs, *feature_map.shape[1:]).permute(TO_NCHW)

@@ -32,6 +32,8 @@ class Tensor:
     store_dense: bool = False
     """Files must store this constant value by value, for a runtime that decodes nothing. Otherwise each exporter takes
     the smallest lossless encoding that its format has."""
+    store_int4: bool = False
+    """Although it is dense, this conv's weight has two values to a byte, which TFLite Micro reads."""
 
     @property
     def size(self) -> int:

@@ -46,6 +46,8 @@ class SourceQuantization:
     """The ports whose integers stand for real numbers, by name."""
     dynamic_per_row: bool = False
     """Dynamic quantization takes the range of each row, and not of the whole tensor."""
+    has_packed_products: bool = False
+    """A TFLite file has int4 or int2 weights in FULLY_CONNECTED, so it was made for XNNPACK and not TFLite Micro."""
     _by_nonzero_count: dict[int, list[_Recorded]] = field(default_factory=dict)
 
     @property

@@ -19,7 +19,7 @@ from edgekit.quantize.lowering.dead_channels import remove_dead_channels
 from edgekit.quantize.lowering.decomposition import decompose_integer_ops
 from edgekit.quantize.lowering.integer_constants import with_integer_constants
 from edgekit.quantize.lowering.qdq_fusion import fuse_conversions
-from edgekit.quantize.lowering.sparsity import store_weights_densely
+from edgekit.quantize.lowering.sparsity import store_weights_for_strict
 from edgekit.recipe import Recipe
 
 _FLOAT_MODULES_NAMED = 5
@@ -32,7 +32,7 @@ def converted_graph(graph: Graph, source: SourceQuantization, format: Format, re
     """
     rules = rules_for(format, recipe.cpu)
     # What was all integers must stay so in a file for TFLite Micro, however slow its kernels are elsewhere.
-    rules = rules.for_strict() if recipe.strict or rules.strict_needs_dense_weights else rules
+    rules = rules.for_strict(recipe.accelerator) if recipe.strict or rules.strict_needs_dense_weights else rules
     graph = remove_dead_channels(with_integer_constants(graph, source))
     graph = fuse_conversions(graph, replace(rules, quantizes_constant_arrays=True))
     float_nodes = _float_nodes(graph)
@@ -42,8 +42,8 @@ def converted_graph(graph: Graph, source: SourceQuantization, format: Format, re
     if not rules.per_channel_activations:
         graph = decompose_integer_ops(graph, rules, equalized_through=())
     graph = pad_depthwise_channels(graph, rules.depthwise_channel_multiple)
-    if rules.strict_needs_dense_weights and not float_nodes:
-        graph = store_weights_densely(graph)
+    if rules.strict_needs_dense_weights and not float_nodes and (recipe.strict or not source.has_packed_products):
+        graph = store_weights_for_strict(graph, rules)
     graph = ports.with_stated_inputs(graph, {name: port.qparams for name, port in source.inputs.items()})
     if recipe.nms:  # it replaces the outputs
         return graph

@@ -25,7 +25,7 @@ from edgekit.quantize.lowering.decomposition import decompose_integer_ops
 from edgekit.quantize.lowering.equalization_folding import fold_equalization_scales
 from edgekit.quantize.lowering.placement import place_qparams
 from edgekit.quantize.lowering.scale_limits import fit_scales_to_kernels
-from edgekit.quantize.lowering.sparsity import sparse_linear_to_conv, store_weights_densely
+from edgekit.quantize.lowering.sparsity import sparse_linear_to_conv, store_weights_densely, store_weights_for_strict
 from edgekit.quantize.mixed_precision.constraints import find_constraints
 from edgekit.quantize.mixed_precision.estimates import RESCALE_CYCLES_PER_ELEMENT, SELF_GATED_OPS, PlanEstimator
 from edgekit.quantize.mixed_precision.layer_errors import layer_errors
@@ -133,7 +133,7 @@ class Quantizer:
         if storage == "dense":
             return store_weights_densely(self._without_dead_channels(graph))
         if self.recipe.strict and self.rules.strict_needs_dense_weights:
-            graph = store_weights_densely(graph)
+            return store_weights_for_strict(self._without_dead_channels(graph), self.rules)
         if storage is None and techniques.float_weights == "float16":
             storage = "float16"
         if storage or techniques.float_weights == "int8":

@@ -122,9 +122,10 @@ class TfliteSubgraph:
         """Tell whether the layer's kernel multiplies 8-bit integers.
 
         Given float input and integer weights, the kernel quantizes its input on each run (dynamic-range quantization).
-        Weights that are only stored as integers pass a DEQUANTIZE, so the layer gets floats. Kernels unpack int4.
+        Weights that are only stored as integers pass a DEQUANTIZE, so the layer gets floats. Kernels unpack int4
+        and int2.
         """
-        has_integer_weight = self.dtype(layer.inputs[1]) in ("int8", "uint8", "int4")
+        has_integer_weight = self.dtype(layer.inputs[1]) in ("int8", "uint8", "int4", "int2")
         return has_integer_weight and self.dtype(_activation(layer)) in ("int8", "uint8", "float32")
 
 

@@ -37,7 +37,7 @@ def _described(
 ) -> StoredWeight:
     tensor, dtype, count = graph.tensors[index], graph.dtype(index), prod(graph.shape(index))
     if dtype in _PACKED_BITS:
-        values = unpacking_table(_PACKED_BITS[dtype])[content]
+        values = unpacking_table(_PACKED_BITS[dtype])[content].ravel()[:count]
     else:
         values = content.view(dtype if dtype in np.sctypeDict else f"u{max(content.nbytes // count, 1)}")
     content_bytes = 0 if tensor.buffer in counted_buffers else content.nbytes

@@ -35,6 +35,12 @@ _INT8_VERSIONS = {
 }
 _USUAL_INT8_VERSION = 2
 _TRANSPOSE_VERSIONS_BY_RANK = {5: 4, 6: 6}
+PACKED_PRODUCT_VERSIONS = {4: 12, 2: 14}
+"""Of FULLY_CONNECTED, by its weights' bits. int4 came with version 10, but a runtime from before version 12 would
+take the first of its scales for all, and give wrong answers."""
+_OLDEST_RUNTIME = "tflite-runtime 2.14"
+_LATER_RUNTIMES = {("FULLY_CONNECTED", 12): "TensorFlow Lite 2.17", ("FULLY_CONNECTED", 14): "TensorFlow Lite 2.21"}
+"""Oldest first. From TensorFlow's runtime_version.cc."""
 _CAST_VERSIONS = {"uint32": 2, "int8": 3, "uint16": 4, "float16": 5, "float64": 5}
 """By either of its two types."""
 _PLAIN_ARITHMETIC = {
@@ -78,6 +84,30 @@ class _AlignedBuffer(schema.BufferT):
 
 
 @dataclass
+class _Quantization:
+    """The schema's `QuantizationParameters`. Equal vectors are stored once, above all the weights' zero points."""
+
+    scale: np.ndarray
+    zero_points: np.ndarray
+    axis: int
+    vector_offsets: dict[tuple[str, bytes], int]
+
+    def Pack(self, builder: flatbuffers.Builder) -> int:
+        scale, zero_points = (self._vector(builder, each) for each in (self.scale, self.zero_points))
+        schema.QuantizationParametersStart(builder)
+        schema.QuantizationParametersAddScale(builder, scale)
+        schema.QuantizationParametersAddZeroPoint(builder, zero_points)
+        schema.QuantizationParametersAddQuantizedDimension(builder, self.axis)
+        return schema.QuantizationParametersEnd(builder)
+
+    def _vector(self, builder: flatbuffers.Builder, values: np.ndarray) -> int:
+        key = (values.dtype.name, values.tobytes())
+        if key not in self.vector_offsets:
+            self.vector_offsets[key] = builder.CreateNumpyVector(values)
+        return self.vector_offsets[key]
+
+
+@dataclass
 class _SharedParts:
     """What all subgraphs of a model refer to by number."""
 
@@ -85,6 +115,8 @@ class _SharedParts:
     opcodes: dict[tuple[str, int], int] = field(default_factory=dict)
     called_subgraphs: list[Any] = field(default_factory=list)
     """All but the main one."""
+    vector_offsets: dict[tuple[str, bytes], int] = field(default_factory=dict)
+    """Filled as the model is packed."""
 
 
 class TfliteBuilder:
@@ -100,6 +132,12 @@ class TfliteBuilder:
         """For each open length, the first tensor that has it, and on which axis."""
         self._lengths: dict[int, TfliteTensor] = {}
 
+    @property
+    def min_runtime(self) -> str:
+        """The oldest release that runs the operators so far."""
+        later = [runtime for opcode, runtime in _LATER_RUNTIMES.items() if opcode in self._shared.opcodes]
+        return later[-1] if later else _OLDEST_RUNTIME
+
     def buffer(self, content: bytes) -> int:
         """Equal contents are stored once."""
         return self._shared.buffers.setdefault(content, len(self._shared.buffers))
@@ -114,15 +152,22 @@ class TfliteBuilder:
         if qparams is not None:
             shift = INT8_OFFSET if dtype == "int8" and qparams.qmin == 0 else 0
             zero_points = np.full(qparams.scale.size, qparams.zero_point - shift, np.int64)
-            tensor.quantization = schema.QuantizationParametersT(
-                scale=qparams.scale.ravel(), zeroPoint=zero_points, quantizedDimension=axis
-            )
+            tensor.quantization = _Quantization(qparams.scale.ravel(), zero_points, axis, self._shared.vector_offsets)
         self.tensors.append(tensor)
         return TfliteTensor(len(self.tensors) - 1, shape, dtype, qparams)
 
     def constant(self, values: np.ndarray, qparams: QParams | None = None, axis: int = 0) -> TfliteTensor:
         value = self.tensor(values.shape, values.dtype.name, qparams, axis)
         self.tensors[value.index].buffer = self.buffer(values.tobytes())
+        return value
+
+    def packed_constant(self, values: np.ndarray, bits: int, qparams: QParams) -> TfliteTensor:
+        """Add an int4 or int2 weight. A byte has its first value in the lowest bits."""
+        per_byte = 8 // bits
+        fields = np.pad(values.ravel(), (0, -values.size % per_byte)).view(np.uint8) & (2**bits - 1)
+        packed = (fields.reshape(-1, per_byte) << np.arange(0, 8, bits, dtype=np.uint8)).sum(1, dtype=np.uint8)
+        value = self.tensor(values.shape, f"int{bits}", qparams)
+        self.tensors[value.index].buffer = self.buffer(packed.tobytes())
         return value
 
     def input(self, shape: Sequence[int], dtype: str, qparams: QParams | None = None) -> TfliteTensor:

@@ -8,13 +8,13 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from edgekit.exporters.encodings import NIBBLE_LEVELS, NIBBLE_OFFSET, has_four_bits, packed_rows
-from edgekit.exporters.tflite.builder import TfliteBuilder, TfliteTensor
+from edgekit.exporters.tflite.builder import PACKED_PRODUCT_VERSIONS, TfliteBuilder, TfliteTensor
 from edgekit.exporters.tflite.context import NodeContext
 from edgekit.exporters.tflite.layout import CHANNELS_LAST
-from edgekit.exporters.tflite.moves import padded_input, sliced
-from edgekit.exporters.tflite.weights import Arrange, float_weight, integer_weight
+from edgekit.exporters.tflite.moves import pad, padded_input, sliced
+from edgekit.exporters.tflite.weights import Arrange, float_weight, integer_weight, packed_bits
 from edgekit.graph import QParams, Shape, Tensor
-from edgekit.graph.qparams import INT32_MAX, quantize_bias
+from edgekit.graph.qparams import INT8_MAX, INT32_MAX, quantize_bias
 from edgekit.graph.sizes import is_open
 
 
@@ -22,15 +22,21 @@ def _weight_and_bias(ctx: NodeContext, arrange: Arrange, scale_axis: int = 0) ->
     x, weight, bias = (ctx.graph[name] for name in ctx.node.inputs)
     if x.quantization is None:
         return [float_weight(ctx.builder, weight, arrange, scale_axis), ctx.builder.constant(bias.values)]
-    scale = weight.qparams.scale.ravel() * x.quantization.scale
-    quantized_bias = ctx.builder.constant(quantize_bias(bias.values, scale), QParams.symmetric(scale, INT32_MAX))
-    return [integer_weight(ctx.builder, weight, arrange, scale_axis), quantized_bias]
+    integer_bias = _integer_bias(ctx.builder, bias.values, x.quantization, weight.qparams)
+    return [integer_weight(ctx.builder, weight, arrange, scale_axis), integer_bias]
+
+
+def _integer_bias(b: TfliteBuilder, bias: np.ndarray, x: QParams, weight: QParams) -> TfliteTensor:
+    scale = weight.scale.ravel() * x.scale
+    return b.constant(quantize_bias(bias, scale), QParams.symmetric(scale, INT32_MAX))
 
 
 def conv(ctx: NodeContext, stride: Shape, pads: Shape, dilation: Shape, groups: int) -> TfliteTensor:
     outputs, _inputs, *kernel = ctx.graph[ctx.node.inputs[1]].shape
     window = tuple(dilation[i] * (kernel[i] - 1) + 1 for i in range(2))
     x, padding = padded_input(ctx, window, stride, pads)
+    if x.quantization and (bits := packed_bits(ctx.graph, ctx.node)):
+        return _packed_product(ctx, _subsampled(ctx, x, stride), bits)
     is_signal = x.shape[1] == x.shape[3] == kernel[0] == 1 and not is_open(x.shape)
     phases = gcd(kernel[1], stride[1]) if is_signal and padding == schema.Padding.VALID and dilation[1] == 1 else 1
     if phases > 1:
@@ -53,8 +59,38 @@ def conv(ctx: NodeContext, stride: Shape, pads: Shape, dilation: Shape, groups: 
         return weight.transpose(CHANNELS_LAST).reshape(outputs, kernel[0], kernel[1] // phases, -1)
 
     inputs = [x, *_weight_and_bias(ctx, arrange)]
-    version = 6 if groups > 1 else 1
+    version = 7 if inputs[1].dtype == "int4" else 6 if groups > 1 else 1
     return ctx.builder.operator("CONV_2D", inputs, ctx.result(), schema.Conv2DOptionsT(**options), version)
+
+
+def _subsampled(ctx: NodeContext, x: TfliteTensor, stride: Shape) -> TfliteTensor:
+    """Take the pixels that a strided 1×1 conv reads, by a depthwise conv of ones. XNNPACK has no slice with a step."""
+    if max(stride) == 1:
+        return x
+    assert x.quantization
+    b, channels, one = ctx.builder, x.shape[3], QParams.symmetric(1, INT8_MAX)
+    weight = b.constant(np.ones((1, 1, 1, channels), np.int8), one)
+    inputs = [x, weight, _integer_bias(b, np.zeros(channels), x.quantization, one)]
+    options = schema.DepthwiseConv2DOptionsT(schema.Padding.VALID, stride[1], stride[0], depthMultiplier=1)
+    return b.operator("DEPTHWISE_CONV_2D", inputs, b.like(x, (*ctx.shape[:3], channels)), options)
+
+
+def _packed_product(ctx: NodeContext, x: TfliteTensor, bits: int) -> TfliteTensor:
+    """Multiply along the last axis by int4 or int2 weights. The kernel quantizes floats, each row by its own range."""
+    b, (weight, bias) = ctx.builder, (ctx.graph[name] for name in ctx.node.inputs[1:])
+    missing = -x.shape[-1] % (8 // bits)  # XNNPACK needs whole bytes in each row
+    if missing:
+        x = pad(b, x, [*[(0, 0)] * (len(x.shape) - 1), (0, missing)])
+    matrix = np.pad(weight.quantized_values.reshape(weight.shape[:2]), ((0, 0), (0, missing)))
+    inputs = [
+        x,
+        b.packed_constant(matrix, bits, weight.qparams),
+        _integer_bias(b, bias.values, x.quantization, weight.qparams) if x.quantization else b.constant(bias.values),
+    ]
+    options = schema.FullyConnectedOptionsT(
+        ctx.fuse_clip(), keepNumDims=True, asymmetricQuantizeInputs=x.quantization is None
+    )
+    return b.operator("FULLY_CONNECTED", inputs, ctx.result(), options, PACKED_PRODUCT_VERSIONS[bits])
 
 
 def _polyphase(b: TfliteBuilder, signal: TfliteTensor, phases: int) -> TfliteTensor:
@@ -67,7 +103,11 @@ def _polyphase(b: TfliteBuilder, signal: TfliteTensor, phases: int) -> TfliteTen
 
 def linear(ctx: NodeContext) -> TfliteTensor:
     b, x = ctx.builder, ctx.input()
-    if x.quantization is not None and ctx.graph[ctx.node.output].quantization is None:
+    has_float_result = ctx.graph[ctx.node.output].quantization is None
+    if x.quantization and (bits := packed_bits(ctx.graph, ctx.node)):
+        operand = b.operator("DEQUANTIZE", [x], b.tensor(x.shape, "float32")) if has_float_result else x
+        return _packed_product(ctx, operand, bits)
+    if x.quantization and has_float_result:
         weight, bias = (ctx.graph[name] for name in ctx.node.inputs[1:])
         pixels = b.reshape(x, (1, prod(x.shape[:-1]), 1, x.shape[-1]))
         real = b.operator("DEQUANTIZE", [pixels], b.tensor(pixels.shape, "float32"))
@@ -82,6 +122,8 @@ def linear(ctx: NodeContext) -> TfliteTensor:
 
 def dynamic_linear(ctx: NodeContext, per_row: bool) -> TfliteTensor:
     """Each row gets its own range in any case, which is never the coarser."""
+    if bits := packed_bits(ctx.graph, ctx.node):
+        return _packed_product(ctx, ctx.input(), bits)
     weight, bias = (ctx.graph[name] for name in ctx.node.inputs[1:])
     return dynamic_product(ctx.builder, ctx.input(), weight, bias, ctx.fuse_clip())
 

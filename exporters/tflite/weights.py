@@ -1,4 +1,4 @@
-"""Writes a layer's weight as int8, float16 or float32, dense or sparse: the encodings that leave it on XNNPACK."""
+"""Writes a layer's weight as int2, int4, int8, float16 or float32, dense or sparse: the encodings that stay fast."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,7 +9,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 from edgekit.exporters.encodings import BLOCK_LENGTH, suits_float16, worth_decoding
 from edgekit.exporters.tflite.builder import TfliteBuilder, TfliteTensor
-from edgekit.graph import QParams, Tensor
+from edgekit.graph import Graph, Node, QParams, Tensor, packing
 
 Arrange = Callable[[np.ndarray], np.ndarray]
 """From PyTorch's order of a weight's axes to the operator's."""
@@ -20,8 +20,22 @@ _MAX_SPARSE_DENSITY = 0.8
 """A shortcut: above this density, the indices take about as much as the zeros would."""
 
 
+def packed_bits(graph: Graph, layer: Node) -> int | None:
+    """Return the width of an integer layer's weights, if they are smallest packed in a FULLY_CONNECTED."""
+    weight = graph[layer.inputs[1]]
+    if weight.store_dense:
+        return None
+    values = weight.quantized_values
+    bits = packing.fewest_bits(values, packing.xnnpack_bits(graph, layer))
+    may_be_sparse = layer.op == "conv" or graph[layer.output].quantization is None  # see `integer_weight`
+    sparse = _smallest_sparse(values.reshape(len(values), 1, 1, -1)) if bits and may_be_sparse else None
+    return None if bits and sparse and 8 * sparse.size_bytes < bits * values.size else bits
+
+
 def integer_weight(builder: TfliteBuilder, weight: Tensor, arrange: Arrange, scale_axis: int) -> TfliteTensor:
     quantized = arrange(weight.quantized_values)
+    if weight.store_int4:
+        return builder.packed_constant(quantized, 4, weight.qparams)
     if weight.store_dense or quantized.ndim == 2:  # LiteRT cannot load DENSIFY before an int8 FULLY_CONNECTED
         return builder.constant(quantized, weight.quantization, scale_axis)
     if len(weight.shape) == 2 and _smallest_sparse(quantized):

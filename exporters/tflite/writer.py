@@ -25,7 +25,7 @@ def write(graph: Graph, manifest: Manifest, path: Path) -> None:
     for node in graph.nodes:
         _write_node(graph, node, builder, layout)
     outputs = _write_outputs(graph, manifest, builder, layout, inputs)
-    manifest.min_runtime = "tflite-runtime 2.14"
+    manifest.min_runtime = builder.min_runtime
     metadata = file_metadata(manifest)
     with path.open("wb") as file:
         file.write(builder.pack(inputs, outputs, metadata.entries, manifest.tflite_ports))

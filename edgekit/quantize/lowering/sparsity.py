@@ -1,11 +1,13 @@
 """Prepares a graph's weights for the exporters' sparse encodings, or forbids those."""
 
+from collections.abc import Callable
 from math import prod
 
 import numpy as np
 
-from edgekit.graph import Graph, Node, QParams, compose
+from edgekit.graph import Graph, Node, QParams, compose, packing
 from edgekit.graph.passes import graph_pass
+from edgekit.quantize.formats import FormatRules
 
 _MAX_SPARSE_DENSITY = 0.4
 """TFLite stores an index byte beside each nonzero int8 weight. At this density, that saves a fifth of the size."""
@@ -20,16 +22,41 @@ def store_weights_densely(graph: Graph) -> Graph:
 
 
 @graph_pass
+def store_weights_for_strict(graph: Graph, rules: FormatRules) -> Graph:
+    """Forbid every encoding but int4 in convs, where the rules have that. Linear layers become convs for it."""
+
+    def has_int4(graph: Graph, layer: Node) -> bool:
+        x, weight, _ = (graph[name] for name in layer.inputs)
+        if x.quantization is None or x.qparams.is_16_bit or graph[layer.output].quantization is None:
+            return False
+        return bool(packing.fewest_bits(weight.quantized_values, rules.stored_bits(graph, layer)))
+
+    graph = store_weights_densely(linear_to_conv(graph, has_int4))
+    for layer in graph.layers():
+        graph.update(layer.inputs[1], store_int4=has_int4(graph, layer))
+    return graph
+
+
+@graph_pass
 def sparse_linear_to_conv(graph: Graph) -> Graph:
     """Turn sparse int8 linear layers into 1×1 convs, since LiteRT loads a sparse int8 weight only for a conv."""
 
+    def is_sparse(graph: Graph, layer: Node) -> bool:
+        weight = graph[layer.inputs[1]]
+        return not weight.store_dense and np.count_nonzero(weight.values) <= _MAX_SPARSE_DENSITY * weight.size
+
+    return linear_to_conv(graph, is_sparse)
+
+
+@graph_pass
+def linear_to_conv(graph: Graph, is_chosen: Callable[[Graph, Node], bool]) -> Graph:
+    """Turn the chosen linear layers into 1×1 convs, if they read and write integers with one scale."""
+
     def to_conv(new: Graph, node: Node) -> str | None:
-        if node.op != "linear":
+        if node.op != "linear" or not is_chosen(new, node):
             return None
         x, weight, result = new[node.inputs[0]], new[node.inputs[1]], new[node.output]
         if not all(tensor.quantization and tensor.qparams.is_per_tensor for tensor in (x, result)):
-            return None
-        if weight.store_dense or np.count_nonzero(weight.values) > _MAX_SPARSE_DENSITY * weight.size:
             return None
         shape_nchw = (prod(x.shape[:-1]), x.shape[-1], 1, 1)
         x_nchw = new.add("reshape", x.name, shape=shape_nchw, quantization=x.quantization)
