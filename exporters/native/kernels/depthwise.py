@@ -25,8 +25,9 @@ stores it, and in `depthwise_direct`, which keeps quads in registers and transpo
 """
 
 from abc import abstractmethod
-from collections.abc import Callable
-from math import ceil
+from collections.abc import Callable, Sequence
+from functools import cached_property, reduce
+from math import ceil, log2
 from typing import NamedTuple
 
 import numpy as np
@@ -157,50 +158,73 @@ class Depthwise(BlockedKernel):
 
     # Constants
 
+    @cached_property
+    def _channel_values(self) -> np.ndarray:
+        """[channel, value]: the filter row by row, and then the padding, unless all channels have the same."""
+        values = self.weights.reshape(len(self.weights), -1)
+        if self._has_one_padding:
+            return values
+        return np.column_stack([values, self.stored_zero_points.astype(values.dtype)])
+
+    @property
+    def _has_one_padding(self) -> bool:
+        return not self.dot.is_integer or len(np.unique(self.stored_zero_points)) == 1
+
+    @property
+    def _vector_widths(self) -> list[int]:
+        """How many of each channel's values every stored vector has. The last may have fewer than a lane holds."""
+        full, remainder = divmod(self._channel_values.shape[1], self.dot.kr)
+        return [self.dot.kr] * full + ([2 ** ceil(log2(remainder))] if remainder else [])
+
     def _pack_constants(self) -> np.ndarray:
-        """Return [block, byte]. If quantized, a block has a vector of initial sums and one of padding. Its filter rows
-        follow, with one vector for every `kr` taps.
-        """
-        kr, source = self.dot.kr, self.source
-        padded = np.pad(self.weights, [(0, 0), (0, 0), (0, -self.filter.size[1] % kr)])
-        k_groups = padded.reshape(len(padded), -1, kr)
-        parts = [np.stack([self.dot.pack_weights(block) for block in source.arrange(k_groups)])]
+        """Return [block, byte]: if quantized a vector of initial sums, and then the vectors of the channels' values."""
+        values, widths = self._channel_values, self._vector_widths
+        padded = self.source.arrange(np.pad(values, [(0, 0), (0, sum(widths) - values.shape[1])]))
+        parts = np.split(padded, np.cumsum(widths[:-1], dtype=int), axis=2)
         if self.dot.is_integer:
-            initial = source.arrange(self.initial).astype("int32")
-            padding = source.arrange(self.stored_zero_points).repeat(kr, 1)
-            parts = [initial, padding, *parts]
-        return np.concatenate([part.reshape(len(part), -1).view(np.uint8) for part in parts], 1)
+            parts.insert(0, self.source.arrange(self.initial).astype("int32"))
+        return np.concatenate([np.ascontiguousarray(part).reshape(len(part), -1).view(np.uint8) for part in parts], 1)
 
     def _load_constants(self, code: FunctionBuilder, pointer: Value) -> BlockConstants:
-        vector_bytes = self.isa.vector_bytes
         sums_type, operand_type = self.dot.accumulator_type(code), self.dot.operand_type(code)
+        initial, padding = code.zeros(sums_type), code.zeros(operand_type)
         if self.dot.is_integer:
-            initial, padding = code.read(sums_type, pointer), code.read(operand_type, pointer, vector_bytes)
-            pointer = code.at(pointer, 2 * vector_bytes)
-        else:
-            initial, padding = code.zeros(sums_type), code.zeros(operand_type)
+            initial, pointer = code.read(sums_type, pointer), code.at(pointer, self.isa.vector_bytes)
+            if self._has_one_padding:
+                padding = code.filled(operand_type, int(self.stored_zero_points[0]))
+            else:
+                padding = self._load_values(code, pointer, [self._channel_values.shape[1] - 1] * self.dot.kr)
         patterns = {taps for x in range(COLUMN_UNROLL) for _, taps in self._quads_read(x, self.quad_stride)}
-        weights = {
-            (row, taps): self._load_shifted_weights(code, pointer, row, taps)
-            for row in range(self.weights.shape[1])
-            for taps in sorted(patterns)
-        }
+
+        def load_weights(row: int, taps: Taps) -> Value:
+            first = row * self.filter.size[1]
+            return self._load_values(code, pointer, [tap if tap == _NO_TAP else first + tap for tap in taps])
+
+        rows = range(self.weights.shape[1])
+        weights = {(row, taps): load_weights(row, taps) for row in rows for taps in sorted(patterns)}
         return BlockConstants(initial, padding, weights)
 
-    def _load_shifted_weights(self, code: FunctionBuilder, filter_pointer: Value, row: int, taps: Taps) -> Value:
-        """Shuffle a filter row's weights to their places in a quad. They may come from several stored vectors."""
-        kr, operand_type = self.dot.kr, self.dot.operand_type(code)
-        vectors_per_row = ceil(self.filter.size[1] / kr)
+    def _load_values(self, code: FunctionBuilder, pointer: Value, numbers: Sequence[int]) -> Value:
+        """Shuffle these of each channel's values to its quad. They may come from several stored vectors."""
+        kr = self.dot.kr
         lane_starts = np.arange(self.isa.lanes)[:, None] * kr
-        vector_of_tap, place_of_tap = np.divmod(taps, kr)  # `_NO_TAP` gives the vector −1
-        zero = operand_type.count  # the first element of the shuffle's second operand, which is all zeros
+        vector_of_value, place_of_value = np.divmod(numbers, kr)  # `_NO_TAP` gives the vector −1
+        zero = self.isa.lanes * kr  # the first element of the shuffle's second operand, which is all zeros
 
-        shifted = None
-        for vector in np.unique(vector_of_tap[vector_of_tap >= 0]).tolist():
-            stored = code.read(operand_type, filter_pointer, (row * vectors_per_row + vector) * self.isa.vector_bytes)
-            part = code.shuffle(stored, np.where(vector_of_tap == vector, lane_starts + place_of_tap, zero).ravel())
-            shifted = part if shifted is None else code.or_(shifted, part)
-        return shifted
+        def from_vector(vector: int) -> Value:
+            places = np.where(vector_of_value == vector, lane_starts + place_of_value, zero)
+            return code.shuffle(self._load_stored_vector(code, pointer, vector), places.ravel())
+
+        return reduce(code.or_, map(from_vector, np.unique(vector_of_value[vector_of_value >= 0]).tolist()))
+
+    def _load_stored_vector(self, code: FunctionBuilder, pointer: Value, number: int) -> Value:
+        operand_type, offset = self.dot.operand_type(code), number * self.isa.vector_bytes
+        width = self._vector_widths[number]
+        if width == self.dot.kr:
+            return code.read(operand_type, pointer, offset)
+        narrow = code.read(code.vector(f"int{8 * width}", self.isa.lanes), pointer, offset)
+        # Without the barrier, LLVM would merge this with the shuffles that follow, into ones that cross lanes.
+        return code.optimization_barrier(code.bitcast(code.zext(narrow, self.dot.accumulator_type(code)), operand_type))
 
     # Transposing. `row` points to where quad 0 starts, which may be in the padding.
 
