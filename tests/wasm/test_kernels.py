@@ -15,6 +15,7 @@ from edgekit.exporters.native.isa import wasm
 from edgekit.exporters.wasm import sections
 from edgekit.quantize import Executor
 from support.devices import need
+from support.few_bit_graphs import FewBitGraph, Levels, every_few_bit_kernel
 from support.graphs import Lambda, local_cpu, noise, predict, prepare, snr_db, write_graph
 from support.integer_graphs import assert_exact, every_kernel
 
@@ -45,10 +46,10 @@ def write_in(served, name, graph):
     return write_graph(graph, "wasm", served / name)
 
 
-@pytest.fixture(scope="module")
-def integers(served):
-    graph, inputs, expected = every_kernel(3)
-    return write_in(served, "integers", graph), inputs, expected
+@pytest.fixture(scope="module", params=["int8", "few-bits"])
+def integers(request, served):
+    graph, inputs, expected = every_kernel(3) if request.param == "int8" else every_few_bit_kernel()
+    return write_in(served, request.param, graph), inputs, expected
 
 
 @pytest.mark.parametrize("as_arm", [False, True])
@@ -155,6 +156,14 @@ def test_sparse_weights_are_held_once_too(tmp_path):
     entry_bytes = 5 * 512 * 256 / 4  # four weights and their place
     assert entry_bytes < len(data) < 1.3 * entry_bytes
     assert snr_db(edgekit.load(path)(x), predict(layer, x)[0]) > 30
+
+
+def test_few_bit_weights_are_held_once_and_packed(tmp_path):
+    g = FewBitGraph(0)
+    graph = g.finish({"y": g.conv(g.input(1024, 2, 2), 256, kind=Levels(3))})[0]
+    content = write_graph(graph, "wasm", tmp_path).read_bytes()
+    (data,) = (section.content for section in sections.split(content) if section.id == sections.DATA)
+    assert 1 < len(data) / (1024 * 256 * 3 / 8) < 1.3
 
 
 def test_a_file_that_is_cut_short_is_refused(integers, tmp_path):

@@ -235,8 +235,9 @@ class _PixelTileEmitter:
         grouped = GroupedKLoop(context, offsets, conv.panels()) if conv.filter.groups > 1 else None
         panels = grouped.panels if grouped else conv.panels()
         self._weights = store_panels(context, conv.microkernel, panels, conv.codebook, conv.workspace)
-        is_integer = conv.microkernel.instruction.is_integer
-        self._initial = context.add_table(conv.target.arrange(conv.initial), "int32") if is_integer else None
+        # A codebook may lack the zero weight of unused lanes. Started at 0, their sums would be slow subnormal floats.
+        initial = conv.initial[conv.target.channels]
+        self._initial = context.add_table(initial, "int32") if conv.microkernel.instruction.is_integer else None
 
         self._k_slices: list[KSlice]
         if grouped:
