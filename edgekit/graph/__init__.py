@@ -7,7 +7,7 @@ cells            the equations of recurrent cells
 compose          operators that are compositions of primitives
 qparams          quantization parameters, and the arithmetic of quantization
 weight_limits    what a backend's integer kernels require of quantized weights
-packing          the layers that TFLite stores in fewer than 8 bits
+packing          what the stock formats can store in fewer bits
 channel_regions  the tensors whose channels can only be added or removed together
 float_only       the nodes that must stay in float
 cost             operation counts

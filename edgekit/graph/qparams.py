@@ -5,10 +5,12 @@
 
 The arithmetic is in float32, and ties round to even. Unlike in ONNX and TFLite, the zero point is added before the
 rounding, as a fused multiply-add does it. Real zero is always representable, so padding and pruned weights are exact.
-Activations are quantized to 0..255; a format with signed activations subtracts 128 as it writes.
+Activations are quantized to 0..255; a format with signed activations subtracts 128 as it writes. Only
+symmetric activations, of 8 or 16 bits, are signed here too.
 """
 
 from dataclasses import dataclass, field
+from math import inf
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -53,6 +55,18 @@ class QParams:
         scale = (high - low) / ACTIVATION_LEVELS or 1.0
         return cls.affine(scale, round(-low / scale))
 
+    def covering_alike(self, values: ArrayLike) -> "QParams":
+        """Like `covering`, for an activation with the same integers as this one."""
+        if not self.is_signed:
+            return QParams.covering(values)
+        scale = float(np.abs(values).max()) / self.qmax or 1.0
+        return QParams(np.asarray(scale, np.float32), qmin=self.qmin, qmax=self.qmax)
+
+    def in_16_bits(self) -> "QParams":
+        """Return symmetric int16 parameters that reach as far from zero as these do."""
+        levels = max(self.qmax - int(self.zero_point), int(self.zero_point) - self.qmin)
+        return QParams.symmetric(self.scale * (levels / INT16_MAX), INT16_MAX, self.equalization_scale)
+
     @property
     def effective_scale(self) -> np.ndarray:
         if self.equalization_scale is None:
@@ -65,13 +79,17 @@ class QParams:
 
     @property
     def is_16_bit(self) -> bool:
-        """Only native code has such tensors. They are symmetric, and only a conv reads them."""
+        """Such tensors are symmetric."""
         return self.qmax > ACTIVATION_LEVELS
+
+    @property
+    def is_signed(self) -> bool:
+        return self.qmin < 0
 
     def quantize(self, real: ArrayLike) -> np.ndarray:
         with np.errstate(over="ignore"):
             q = np.rint(np.asarray(real, np.float32) / self.effective_scale + self.zero_point.astype(np.float32))
-        byte_type = np.int8 if self.qmin < 0 else np.uint8
+        byte_type = np.int8 if self.is_signed else np.uint8
         return np.clip(q, self.qmin, self.qmax).astype(np.int16 if self.is_16_bit else byte_type)
 
     def dequantize(self, q: ArrayLike) -> np.ndarray:
@@ -83,18 +101,22 @@ class QParams:
 
     def saturates_within(self, clip: tuple[float, float]) -> bool:
         """Whether saturation alone does what the clip would."""
+        return self.unsaturated(clip) == (-inf, inf)
+
+    def unsaturated(self, clip: tuple[float, float]) -> tuple[float, float]:
+        """Return the clip without each bound that saturation keeps anyway."""
         shape = np.broadcast_shapes(self.effective_scale.shape, self.zero_point.shape)
         low, high = (self.quantize(np.full(shape, bound)) for bound in clip)
-        return bool((low == self.qmin).all() and (high == self.qmax).all())
+        return -inf if (low == self.qmin).all() else clip[0], inf if (high == self.qmax).all() else clip[1]
 
     def equals(self, other: "QParams") -> bool:
         same_scale = np.array_equal(self.effective_scale, other.effective_scale)
         return same_scale and np.array_equal(self.zero_point, other.zero_point)
 
 
-def quantize_bias(bias: np.ndarray, accumulator_scale: np.ndarray) -> np.ndarray:
-    """Quantize a bias to int32, at input scale × weight scale. Weight scales are chosen large enough that it fits."""
+def quantize_bias(bias: np.ndarray, accumulator_scale: np.ndarray, bits: int = 32) -> np.ndarray:
+    """Quantize a bias at input scale × weight scale. Weight scales are chosen large enough that it fits."""
     q = np.rint(bias.astype(np.float64) / accumulator_scale)
-    if np.abs(q).max() > INT32_MAX:
-        raise OverflowError("a bias does not fit its 32-bit accumulator")
-    return q.astype(np.int32)
+    if np.abs(q).max() >= 2 ** (bits - 1):
+        raise OverflowError(f"a bias does not fit its {bits}-bit accumulator")
+    return q.astype(f"int{bits}")

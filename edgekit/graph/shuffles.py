@@ -85,3 +85,14 @@ def _existing_gather(graph: Graph, x: str, indices: np.ndarray) -> str | None:
         if is_match and np.array_equal(graph[node.inputs[1]].data, indices):  # type: ignore[arg-type]
             return node.output
     return None
+
+
+def shuffle_groups(indices: np.ndarray | None, length: int) -> int | None:
+    """Return the number of groups, if gathering these indices is a channel shuffle."""
+    if indices is None or indices.shape != (length,) or length < 2:
+        return None
+    group_size = int(indices[1])
+    if not group_size or length % group_size:
+        return None
+    is_shuffle = np.array_equal(indices, np.arange(length).reshape(-1, group_size).T.ravel())
+    return length // group_size if is_shuffle else None

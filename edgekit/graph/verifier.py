@@ -263,8 +263,6 @@ def _check_per_tensor_lowering(graph: Graph) -> Violations:
     for name, tensor in graph.tensors.items():
         if tensor.quantization is None:
             continue
-        if tensor.qparams.is_16_bit:
-            yield f"`{name}` has 16 bits, which only native code takes"
         if tensor.qparams.equalization_scale is not None:
             yield f"`{name}` has an equalization scale that was not folded into the weights"
         if tensor.data is None and not tensor.qparams.is_per_tensor:
@@ -284,5 +282,8 @@ def _check_integer_kernel(graph: Graph, node: Node) -> Violations:
         yield "computes on integers, but has an operand that is not quantized"
     if reads_integers and result is None and node.op != "linear":
         yield "computes on integers, but its result is not quantized"
+    of_one_width = [result, *(operand_qparams[:1] if node.kind is Kind.WEIGHTED else operand_qparams)]
+    if len({bool(each and each.is_16_bit) for each in of_one_width}) > 1:
+        yield "mixes 16-bit activations with others"
     if result and node.kind is Kind.MOVE and not all(each and each.equals(result) for each in operand_qparams):
         yield "only moves quantized values, but changes their quantization parameters"

@@ -82,5 +82,7 @@ def _port(name: str, tensor: Tensor, quantized_dtype: str, in_source: IntegerPor
     port.pixels = port.dtype == "uint8" and in_source is None
     if not port.pixels:
         port.scale = float(qparams.scale)
-        port.zero_point = int(qparams.zero_point) - (INT8_OFFSET if port.dtype == "int8" else 0)
+        port.zero_point = int(qparams.zero_point) - (
+            INT8_OFFSET if port.dtype == "int8" and not qparams.is_signed else 0
+        )
     return port

@@ -18,6 +18,11 @@ _MIN_DYNAMIC_SHARE = 0.8
 """Of the multiply-accumulates. A heuristic: with less, the layers that stay in float would take most of the time."""
 _DYNAMIC_CYCLES_PER_ELEMENT = 1.0
 """A heuristic, for each input and output: finding a row's range and rounding it, or scaling the result."""
+MAX_MULTIPLIER = 2**7
+"""Input scale / output scale. It lies one bit inside what XNNPACK takes."""
+_MULTIPLIER_UNDER_ONE = 0.99
+_INT16_SLOWDOWN = 2
+"""A heuristic: an int16 kernel moves twice the bytes, and has half the lanes."""
 
 
 def can_be_dynamic(graph: Graph, node: Node) -> bool:
@@ -58,6 +63,10 @@ class CycleCosts:
     large_depthwise_penalty: float = 1.0
     """How many times more a depthwise MAC costs in a filter beyond 3×3."""
 
+    def on_int16(self) -> "CycleCosts":
+        per_activation = ("per_mac", "per_depthwise_mac", "per_element")
+        return replace(self, **{name: _INT16_SLOWDOWN * getattr(self, name) for name in per_activation})
+
 
 @dataclass(frozen=True)
 class FormatRules:
@@ -94,8 +103,16 @@ class FormatRules:
     """A dynamic layer is faster with one range for its whole input than with one for each row."""
     has_fast_int16: bool = False
     """A conv is faster on 16-bit integers than on floats."""
+    has_float16_scales: bool = False
+    """A layer's scales and quantized biases take half the bytes if float16 holds them."""
     accelerator: Accelerator | None = None
     """The profile whose limits hold too."""
+    int16_ops: frozenset[str] = frozenset()
+    """Operators with a kernel for int16 activations. If there are any, those kernels take the place of the float ones:
+    `float32_costs` are theirs, and they run the nodes that a plan lists as `float32`."""
+    symmetric_activations: bool = False
+    max_mul_multiplier: float = MAX_MULTIPLIER
+    """The most that the product of a mul's input scales may be, over its output scale."""
 
     def stored_bits(self, graph: Graph, layer: Node) -> tuple[int, ...]:
         """Return the widths under 8 at which the format stores an integer layer in fewer bytes, at full speed."""
@@ -130,7 +147,7 @@ class FormatRules:
         return self.weight_limits.depthwise if has_depthwise_kernel else self.weight_limits.matrix
 
     def kernel_cycles(self, graph: Graph, node: Node, int8: bool) -> float:
-        if not int8 and can_be_dynamic(graph, node):
+        if not int8 and not self.int16_ops and can_be_dynamic(graph, node):
             elements = graph[node.inputs[0]].size + graph[node.output].size
             return self.kernel_cycles(graph, node, int8=True) + _DYNAMIC_CYCLES_PER_ELEMENT * elements
         costs = self.int8_costs if int8 else self.float32_costs
@@ -159,7 +176,19 @@ class FormatRules:
             accelerator=accelerator,
             strict_needs_dense_weights=True,
             packed_bits=self.packed_bits if accelerator.takes_int4 else (),
+            has_float16_scales=False,
+            lacks_integer_sub=False,
+            depthwise_channel_multiple=1,
+            int16_ops=_INT16_OPS if accelerator.takes_int16 else frozenset(),
+            float32_costs=self.int8_costs.on_int16() if accelerator.takes_int16 else self.float32_costs,
+            symmetric_activations=accelerator.needs_symmetric_activations,
+            max_mul_multiplier=_MULTIPLIER_UNDER_ONE if accelerator.needs_mul_multiplier_under_one else MAX_MULTIPLIER,
         )
+
+
+def _fast_xnnpack_bits(graph: Graph, layer: Node) -> tuple[int, ...]:
+    """On a Zen 5, XNNPACK multiplied int2 at half the speed of int8, unless the layer waited for its weights."""
+    return tuple(bits for bits in packing.xnnpack_bits(graph, layer) if bits > 2 or not is_compute_bound(graph, layer))
 
 
 def _ops_of_kind(*kinds: Kind) -> frozenset[str]:
@@ -168,6 +197,9 @@ def _ops_of_kind(*kinds: Kind) -> frozenset[str]:
 
 _COMMON_INT8_OPS = _ops_of_kind(Kind.MOVE, Kind.WEIGHTED).union(
     ["add", "mul", "clip", "mean", "hardswish", "silu", "sigmoid", "leaky_relu"]
+)
+_INT16_OPS = frozenset(["conv", "linear", "add", "sub", "mul", "clip", "mean", "hardswish", "silu", "sigmoid"]).union(
+    ["max_pool", "pad", "concat", "reshape", "transpose"]
 )
 
 FORMATS = {
@@ -188,6 +220,7 @@ FORMATS = {
         depthwise_channel_multiple=16,
         prefers_dynamic=True,
         has_fast_per_tensor_dynamic=True,
+        has_float16_scales=True,
     ),
     "tflite": FormatRules(
         int8_ops=_COMMON_INT8_OPS | {"sub", "tanh"},
@@ -197,7 +230,7 @@ FORMATS = {
         int8_costs=CycleCosts(per_mac=1 / 32, per_depthwise_mac=1 / 5, per_weight=0.06, per_element=0.25),
         float32_costs=CycleCosts(per_mac=1 / 15, per_depthwise_mac=1 / 4, per_weight=0.25, per_element=0.35),
         conversion_cycles=0.25,
-        packed_bits=packing.xnnpack_bits,
+        packed_bits=_fast_xnnpack_bits,
         has_codebooks=False,
         strict_needs_dense_weights=True,
         prefers_dynamic=True,

@@ -16,6 +16,7 @@ from typing import Literal
 
 from edgekit.graph import Graph, Kind, Node
 from edgekit.manifest import Format
+from edgekit.quantize.accelerator_limits import check_accelerator, check_accelerator_scales
 from edgekit.quantize.calibration.statistics import Statistics
 from edgekit.quantize.equalization.range_search import FAST_SEARCH, FULL_SEARCH, ChosenRanges, choose_ranges
 from edgekit.quantize.formats import rules_for, suits_dynamic_quantization
@@ -23,8 +24,10 @@ from edgekit.quantize.lowering.channel_padding import pad_depthwise_channels
 from edgekit.quantize.lowering.dead_channels import remove_dead_channels
 from edgekit.quantize.lowering.decomposition import decompose_integer_ops
 from edgekit.quantize.lowering.equalization_folding import fold_equalization_scales
+from edgekit.quantize.lowering.int16_activations import with_int16_activations
 from edgekit.quantize.lowering.placement import place_qparams
 from edgekit.quantize.lowering.scale_limits import fit_scales_to_kernels
+from edgekit.quantize.lowering.short_scales import shorten_scales_and_biases
 from edgekit.quantize.lowering.sparsity import sparse_linear_to_conv, store_weights_densely, store_weights_for_strict
 from edgekit.quantize.mixed_precision.constraints import find_constraints
 from edgekit.quantize.mixed_precision.estimates import RESCALE_CYCLES_PER_ELEMENT, SELF_GATED_OPS, PlanEstimator
@@ -78,6 +81,7 @@ ALL_TECHNIQUES = Techniques()
 class Quantizer:
     def __init__(self, graph: Graph, statistics: Statistics, format: Format, recipe: Recipe) -> None:
         self.graph, self.statistics, self.format, self.recipe = graph, statistics, format, recipe
+        check_accelerator(graph, recipe)
         rules = rules_for(format, recipe.cpu)
         self.rules = rules.for_strict(recipe.accelerator) if recipe.strict else rules
         self._users = TensorUsers(graph, self.rules)
@@ -102,16 +106,18 @@ class Quantizer:
         return PrecisionPlan(frozenset(node.output for node in self.graph.nodes), frozenset(), 1.0)
 
     def is_all_float(self, plan: PrecisionPlan) -> bool:
-        return not self._int8_nodes(plan.float32)
+        return not self._int8_nodes(self._float_nodes(plan))
 
     def simulate(self, plan: PrecisionPlan, techniques: Techniques = ALL_TECHNIQUES) -> Graph:
         """Return the fake-quantized graph. Its tensors have the float model's names and, up to rounding, its values."""
-        rules, qparams = self.rules, self._ranges(plan, techniques).qparams
+        rules, qparams, float32 = self.rules, self._ranges(plan, techniques).qparams, self._float_nodes(plan)
         if not rules.per_channel_activations:
-            qparams = fit_scales_to_kernels(self.graph, self._int8_nodes(plan.float32), qparams)
-        graph = place_qparams(self.graph, rules, qparams, plan.float32)
+            qparams = fit_scales_to_kernels(self.graph, self._int8_nodes(float32), qparams, rules.max_mul_multiplier)
+        graph = place_qparams(self.graph, rules, qparams, float32)
         storage, compensate = self.recipe.storage, techniques.compensate_rounding
-        graph = quantize_weights(graph, self.statistics, rules, plan.float32, storage, compensate)
+        graph = quantize_weights(graph, self.statistics, rules, float32, storage, compensate)
+        if int16_nodes := plan.float32 - float32:
+            graph = with_int16_activations(graph, int16_nodes, self._int8_ports())
         if not rules.per_channel_activations:
             graph = decompose_integer_ops(graph, rules, plan.equalized_through)
         return self.correct_biases(graph) if techniques.correct_biases and not self.recipe.fast else graph
@@ -130,15 +136,18 @@ class Quantizer:
             graph = fold_equalization_scales(graph)
         if storage is None:  # a codebook may have no zero for the padding
             graph = pad_depthwise_channels(graph, self.rules.depthwise_channel_multiple)
+        if self.recipe.strict and self.rules.strict_needs_dense_weights:
+            check_accelerator_scales(graph, self.recipe)
+            return store_weights_for_strict(self._without_dead_channels(graph), self.rules, may_pack=storage != "dense")
         if storage == "dense":
             return store_weights_densely(self._without_dead_channels(graph))
-        if self.recipe.strict and self.rules.strict_needs_dense_weights:
-            return store_weights_for_strict(self._without_dead_channels(graph), self.rules)
         if storage is None and techniques.float_weights == "float16":
             storage = "float16"
         if storage or techniques.float_weights == "int8":
             graph = shrink_float_weights(graph, self.statistics, storage, self._constraints.keep_exact, self.graph)
         graph = sparse_linear_to_conv(self._without_dead_channels(graph))
+        if self.rules.has_float16_scales and is_low_bit(storage):
+            graph = shorten_scales_and_biases(graph)
         if self.rules.has_fast_int16 and storage is None and techniques.float_weights == "int8":
             graph = multiply_in_int16(graph, self.statistics, self._constraints.keep_exact)
         return graph
@@ -156,7 +165,7 @@ class Quantizer:
         return self._ranges(plan, ALL_TECHNIQUES).total_error
 
     def layer_errors(self, plan: PrecisionPlan) -> list[LayerError]:
-        return layer_errors(plan, self.planner.estimator, self._constraints)
+        return layer_errors(plan, self.planner.estimator, self._constraints, plan.float32 - self._float_nodes(plan))
 
     @cached_property
     def planner(self) -> PrecisionPlanner:
@@ -191,6 +200,14 @@ class Quantizer:
         planner.estimator.revise_tensor_errors(self._ranges(plan, ALL_TECHNIQUES).tensor_errors)
         return min(plan, planner.default_plan(), key=lambda each: planner.objective(each, self.estimate_error(each)))
 
+    def _float_nodes(self, plan: PrecisionPlan) -> frozenset[str]:
+        """Where the rules have int16 kernels, those take all that the planner has chosen to keep from int8."""
+        return plan.float32.intersection(self._constraints.float32) if self.rules.int16_ops else plan.float32
+
+    def _int8_ports(self) -> list[str]:
+        inputs = self.graph.inputs if self.recipe.input == "int8" else []
+        return [*inputs, *(self.graph.outputs.values() if self.recipe.output == "int8" else [])]
+
     def _int8_nodes(self, float32: Collection[str]) -> list[Node]:
         return [node for node in self.graph.nodes if node.output not in float32]
 
@@ -206,13 +223,16 @@ class Quantizer:
             search = search.without_equalization()
         if not techniques.clip_outliers:
             search = search.without_clipping()
-        quantized_tensors = [x for x in self._users.by_tensor if self._users.is_quantized(x, plan.float32)]
+        float32 = self._float_nodes(plan)
+        quantized_tensors = [x for x in self._users.by_tensor if self._users.is_quantized(x, float32)]
+        int8_tensors = [x for x in quantized_tensors if self._users.is_quantized(x, plan.float32)]
         return choose_ranges(
             self.graph,
             self.statistics,
             self.rules,
             quantized_tensors=quantized_tensors,
-            int8_nodes=self._int8_nodes(plan.float32),
+            int16_tensors=set(quantized_tensors).difference(int8_tensors, self._int8_ports()),
+            int8_nodes=self._int8_nodes(float32),
             equalized_through=plan.equalized_through,
             unequalized=self._unequalized_tensors(),
             rescaling_costs=self._rescaling_costs(quantized_tensors, plan),
@@ -232,9 +252,9 @@ class Quantizer:
         """Equalizing a tensor takes a float mul at a port, or beside a float node that has no weights to absorb it."""
         if self.rules.per_channel_activations:
             return {}
-        rescaled = {*self.graph.inputs, *self.graph.outputs.values()}
+        rescaled, float32 = {*self.graph.inputs, *self.graph.outputs.values()}, self._float_nodes(plan)
         for node in self.graph.nodes:
-            if node.output in plan.float32 and node.kind is not Kind.WEIGHTED:
+            if node.output in float32 and node.kind is not Kind.WEIGHTED:
                 rescaled.update([*node.inputs, node.output])
         cost_per_element = plan.lagrange_multiplier * RESCALE_CYCLES_PER_ELEMENT
         return {name: cost_per_element * self.graph[name].size for name in quantized_tensors if name in rescaled}

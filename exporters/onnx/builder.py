@@ -26,6 +26,8 @@ class OnnxBuilder:
         # Values are named often and read by nobody, so their names are short.
         self._names = (name for name in map("v{:x}".format, count()) if name not in port_names)
         self._constants: dict[tuple[Any, ...], str] = {}
+        self._folded: set[str] = set()
+        """The values that are known as the file loads."""
         self._shared: dict[tuple[Any, ...], list[str]] = {}
         self._input_axes: dict[int, tuple[str, int]] = {}
         """For each open size, an input and its axis of that length."""
@@ -43,6 +45,7 @@ class OnnxBuilder:
         if key not in self._constants:
             self._constants[key] = next(self._names)
             self.initializers.append(numpy_helper.from_array(array, self._constants[key]))
+            self._folded.add(self._constants[key])
         return self._constants[key]
 
     def integers(self, values: Any) -> str:
@@ -73,8 +76,11 @@ class OnnxBuilder:
 
     def node(self, op_type: str, *inputs: str, output: str | None = None, **attributes: Any) -> str:
         output = output or next(self._names)
-        # Runtimes fuse these two into their neighbours, so only the neighbours need a name.
-        name = None if op_type in ("QuantizeLinear", "DequantizeLinear") else f"{self.module}#{len(self.nodes)}"
+        # Runtimes fuse these two into their neighbours, and fold constants away. Only the other nodes need a name.
+        is_fused = op_type in ("QuantizeLinear", "DequantizeLinear")
+        if not is_fused and self._folded.issuperset(inputs):
+            self._folded.add(output)
+        name = None if is_fused or output in self._folded else f"{self.module}#{len(self.nodes)}"
         self.nodes.append(helper.make_node(op_type, inputs, [output], name, **attributes))
         return output
 

@@ -9,10 +9,13 @@ from edgekit.exporters import encodings
 from edgekit.exporters.encodings import BitPacked, CodebookEncoded, Encoding, PlainValues
 from edgekit.exporters.onnx.builder import OnnxBuilder
 from edgekit.graph import Tensor
+from edgekit.graph.packing import rounded_to_float16, scaled_float16
 from edgekit.graph.qparams import INT8_OFFSET
 
 _MAX_SIGNED_WEIGHT = 64
 """Without VNNI, x86 adds pairs of uint8 × int8 products in 16 bits: 2 × 255 × 64 fits, and more saturates."""
+_MIN_SHORT_VALUES = 64
+"""Fewer scales or biases would save no more bytes as float16 than the operators that convert them take."""
 
 
 def would_saturate(weight: Tensor) -> bool:
@@ -48,6 +51,23 @@ def float_weight(builder: OnnxBuilder, weight: Tensor) -> str:
     if encodings.suits_float16(weight):
         return builder.cast(_stored(builder, weight, weight.values.astype(np.float16)), np.float32)
     return _stored(builder, weight, weight.values)
+
+
+def scales_and_biases(b: OnnxBuilder, weight: Tensor, quantized_bias: np.ndarray) -> tuple[str, str]:
+    """Return the names of an integer layer's scales and int32 biases. The file holds them as float16 if it can."""
+
+    def is_short(values: np.ndarray) -> bool:
+        return values.size >= _MIN_SHORT_VALUES and np.array_equal(rounded_to_float16(values), values)
+
+    def from_float16(values: np.ndarray) -> str:
+        halves, factor = scaled_float16(values)
+        return b.node("Mul", b.cast(b.constant(halves), np.float32), b.constant(factor))
+
+    scale = weight.qparams.scale.ravel()
+    if weight.store_dense or not is_short(scale):
+        return b.constant(scale), b.constant(quantized_bias)
+    bias = b.cast(from_float16(quantized_bias), np.int32) if is_short(quantized_bias) else b.constant(quantized_bias)
+    return from_float16(scale), bias
 
 
 def _stored(b: OnnxBuilder, weight: Tensor, values: np.ndarray) -> str:

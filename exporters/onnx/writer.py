@@ -1,7 +1,8 @@
 """Writes a graph as an ONNX model in QDQ form.
 
 An integer node is its float operator between DequantizeLinear and QuantizeLinear. Each is written in the pattern
-that ONNX Runtime fuses into one integer kernel.
+that ONNX Runtime fuses into one integer kernel. Signed activations are for TensorRT, and get its plainer form: only
+QuantizeLinear and DequantizeLinear touch integers, and biases are floats.
 """
 
 from collections.abc import Sequence
@@ -18,7 +19,7 @@ from edgekit.exporters.onnx.attention import project_tokens_first, scale_tokens_
 from edgekit.exporters.onnx.builder import OnnxBuilder
 from edgekit.exporters.onnx.layer_norms import LayerNorm, layer_norms
 from edgekit.exporters.onnx.operators import OPERATORS, OWN_CONSTANTS, tanh_gelu
-from edgekit.exporters.onnx.weights import float_weight, integer_weight, would_saturate
+from edgekit.exporters.onnx.weights import float_weight, integer_weight, scales_and_biases, would_saturate
 from edgekit.exporters.onnx.workarounds import block_transposes_before_resize, flatten_linear_inputs
 from edgekit.graph import NO_CLIP, Graph, Kind, Node, QParams, Tensor, passes
 from edgekit.graph.qparams import INT8_OFFSET, quantize_bias
@@ -78,7 +79,7 @@ class _QdqWriter:
         self.graph, self.manifest = graph, manifest
         self.consumers, self.producers = graph.consumers(), graph.producers()
         self.b = OnnxBuilder([port.name for port in manifest.inputs + manifest.outputs])
-        # By tensor of the graph: the name in the file of its uint8 values, and of its float values.
+        # By tensor of the graph: the name in the file of its quantized values, and of its float values.
         self.quantized: dict[str, str] = {}
         self.floats: dict[str, str] = {}
 
@@ -87,7 +88,7 @@ class _QdqWriter:
             self.b.declare_input(port.name, self.graph[name].shape)
             if self.graph[name].quantization is None:
                 self.floats[name] = port.name
-            elif port.dtype == "int8":
+            elif port.dtype == "int8" and not self.graph[name].qparams.is_signed:
                 self.quantized[name] = self._shifted(port.name, 128, np.uint8)
             else:
                 self.quantized[name] = port.name
@@ -106,7 +107,8 @@ class _QdqWriter:
         for name, port in zip(self.graph.outputs.values(), self.manifest.outputs, strict=True):
             if port.dtype in ("int8", "uint8") and name in self.quantized:
                 value = self.quantized[name]
-                value = self._shifted(value, -128, np.int8) if port.dtype == "int8" else value
+                if port.dtype == "int8" and not self.graph[name].qparams.is_signed:
+                    value = self._shifted(value, -128, np.int8)
             else:
                 value = self._real(name)
             self.b.node("Identity", value, output=port.name)
@@ -131,7 +133,8 @@ class _QdqWriter:
         return self.b.cast(self.b.node("Add", self.b.cast(quantized, np.int32), self.b.constant(by, np.int32)), dtype)
 
     def _scale_and_zero_point(self, qparams: QParams) -> tuple[str, str]:
-        return self.b.constant(qparams.scale), self.b.constant(qparams.zero_point, np.uint8)
+        dtype = np.int8 if qparams.is_signed else np.uint8
+        return self.b.constant(qparams.scale), self.b.constant(qparams.zero_point, dtype)
 
     def _real(self, name: str) -> str:
         """Return the name of a tensor's float values, dequantizing it on first use."""
@@ -146,6 +149,11 @@ class _QdqWriter:
     def _write(self, node: Node) -> None:
         graph, qparams = self.graph, self.graph[node.output].quantization
         shapes = [graph[x].shape for x in node.inputs]
+        if qparams is not None and qparams.is_signed:
+            value = OPERATORS[node.op](self.b, shapes, *self._operands(node), **node.attrs)
+            value = self._clipped(value, qparams.unsaturated(node.clip))
+            self.quantized[node.output] = self.b.node("QuantizeLinear", value, *self._scale_and_zero_point(qparams))
+            return
         if qparams is not None and node.op in _OPS_WITHOUT_QDQ:
             fill = [self._scale_and_zero_point(qparams)[1]] if node.op == "pad" else []
             x = self.quantized[node.inputs[0]]
@@ -206,16 +214,20 @@ class _QdqWriter:
         if x.quantization is None:
             return [self._float_layer_input(node), float_weight(b, weight), b.constant(bias.values)]
         scale = weight.qparams.scale.ravel()
+        if x.qparams.is_signed:  # TensorRT computes no scale or zero point, and dequantizes no int32
+            qparams = b.constant(scale), b.constant(np.zeros(len(scale), np.int8))
+            real_weight = b.node("DequantizeLinear", integer_weight(b, weight), *qparams, axis=0)
+            return [self._real(x.name), real_weight, b.constant(bias.values)]
         has_depthwise_kernel = self.graph.is_depthwise(node) and len(scale) == node.attrs["groups"]
         is_unsigned = would_saturate(weight) and not has_depthwise_kernel
         zero_point = b.constant(INT8_OFFSET, np.uint8) if is_unsigned else b.constant(0, np.int8)
-        zero_points = b.node("Expand", zero_point, b.integers([len(scale)]))
-        bias_scale = b.node("Mul", b.constant(scale), b.constant(x.quantization.scale))
-        quantized_bias = b.constant(quantize_bias(bias.values, scale * x.quantization.scale))
+        (zero_points,) = b.shared_node("Expand", zero_point, b.integers([len(scale)]))
+        scales, quantized_bias = scales_and_biases(b, weight, quantize_bias(bias.values, scale * x.qparams.scale))
+        bias_scales = b.node("Mul", scales, b.constant(x.qparams.scale))
         return [
             self._real(x.name),
-            b.node("DequantizeLinear", integer_weight(b, weight, is_unsigned), b.constant(scale), zero_points, axis=0),
-            b.node("DequantizeLinear", quantized_bias, bias_scale, axis=0),
+            b.node("DequantizeLinear", integer_weight(b, weight, is_unsigned), scales, zero_points, axis=0),
+            b.node("DequantizeLinear", quantized_bias, bias_scales, axis=0),
         ]
 
     def _float_layer_input(self, layer: Node) -> str:

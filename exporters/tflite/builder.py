@@ -34,13 +34,25 @@ _INT8_VERSIONS = {
     "SHAPE": 1,
 }
 _USUAL_INT8_VERSION = 2
+_INT16_VERSIONS = {
+    "CONV_2D": 4,
+    "DEPTHWISE_CONV_2D": 5,
+    "FULLY_CONNECTED": 7,
+    "SUB": 5,
+    "MUL": 4,
+    "MAXIMUM": 4,
+    "MINIMUM": 4,
+    "TRANSPOSE": 5,
+    "RESHAPE": 1,
+    "QUANTIZE": 1,
+}
+_USUAL_INT16_VERSION = 3
 _TRANSPOSE_VERSIONS_BY_RANK = {5: 4, 6: 6}
 PACKED_PRODUCT_VERSIONS = {4: 12, 2: 14}
 """Of FULLY_CONNECTED, by its weights' bits. int4 came with version 10, but a runtime from before version 12 would
 take the first of its scales for all, and give wrong answers."""
-_OLDEST_RUNTIME = "tflite-runtime 2.14"
-_LATER_RUNTIMES = {("FULLY_CONNECTED", 12): "TensorFlow Lite 2.17", ("FULLY_CONNECTED", 14): "TensorFlow Lite 2.21"}
-"""Oldest first. From TensorFlow's runtime_version.cc."""
+_RUNTIMES = ("tflite-runtime 2.14", "LiteRT 1.2", "LiteRT 2.1.2", "LiteRT 2.1.3")
+"""Oldest first."""
 _CAST_VERSIONS = {"uint32": 2, "int8": 3, "uint16": 4, "float16": 5, "float64": 5}
 """By either of its two types."""
 _PLAIN_ARITHMETIC = {
@@ -73,6 +85,15 @@ def _consecutive_runs(numbers: Sequence[int]) -> list[list[int]]:
     """Split where a number is not its predecessor plus one."""
     starts = np.flatnonzero(np.diff(numbers) != 1) + 1
     return [run.tolist() for run in np.split(np.array(numbers), starts)]
+
+
+def _oldest_runtime(operator: str, inputs: Sequence[TfliteTensor], output: TfliteTensor) -> str:
+    """The later ones were found by running ai-edge-litert's releases. The operators' versions promise too much."""
+    if operator == "FULLY_CONNECTED" and inputs[1].dtype in ("int4", "int2"):
+        return "LiteRT 1.2" if inputs[1].dtype == "int4" else "LiteRT 2.1.2"
+    if operator == "QUANTIZE" and (inputs[0].dtype, output.dtype) == ("int8", "int16"):
+        return "LiteRT 2.1.3"
+    return _RUNTIMES[0]
 
 
 class _AlignedBuffer(schema.BufferT):
@@ -113,6 +134,7 @@ class _SharedParts:
 
     buffers: dict[bytes, int] = field(default_factory=lambda: {b"": 0})
     opcodes: dict[tuple[str, int], int] = field(default_factory=dict)
+    runtime: str = _RUNTIMES[0]
     called_subgraphs: list[Any] = field(default_factory=list)
     """All but the main one."""
     vector_offsets: dict[tuple[str, bytes], int] = field(default_factory=dict)
@@ -135,8 +157,7 @@ class TfliteBuilder:
     @property
     def min_runtime(self) -> str:
         """The oldest release that runs the operators so far."""
-        later = [runtime for opcode, runtime in _LATER_RUNTIMES.items() if opcode in self._shared.opcodes]
-        return later[-1] if later else _OLDEST_RUNTIME
+        return self._shared.runtime
 
     def buffer(self, content: bytes) -> int:
         """Equal contents are stored once."""
@@ -150,7 +171,7 @@ class TfliteBuilder:
         if is_open(shape):
             tensor.shapeSignature = [_OPEN_LENGTH if is_open(length) else length for length in shape]
         if qparams is not None:
-            shift = INT8_OFFSET if dtype == "int8" and qparams.qmin == 0 else 0
+            shift = INT8_OFFSET if dtype == "int8" and not qparams.is_signed else 0
             zero_points = np.full(qparams.scale.size, qparams.zero_point - shift, np.int64)
             tensor.quantization = _Quantization(qparams.scale.ravel(), zero_points, axis, self._shared.vector_offsets)
         self.tensors.append(tensor)
@@ -204,6 +225,8 @@ class TfliteBuilder:
         """Add a constant operand: float, or quantized as an activation is."""
         if qparams is None:
             return self.constant(np.asarray(real, np.float32))
+        if qparams.is_16_bit:
+            return self.constant(qparams.quantize(real), qparams)
         return self.constant((qparams.quantize(real).astype(np.int16) - INT8_OFFSET).astype(np.int8), qparams)
 
     def like(self, value: TfliteTensor, shape: Sequence[int] | None = None) -> TfliteTensor:
@@ -215,6 +238,9 @@ class TfliteBuilder:
     ) -> TfliteTensor:
         if inputs[0].dtype == "int8":
             version = max(version, _INT8_VERSIONS.get(name, _USUAL_INT8_VERSION))
+        elif inputs[0].dtype == "int16" and inputs[0].quantization:
+            version = max(version, _INT16_VERSIONS.get(name, _USUAL_INT16_VERSION))
+        self._shared.runtime = max(self._shared.runtime, _oldest_runtime(name, inputs, output), key=_RUNTIMES.index)
         operator = schema.OperatorT(
             opcodeIndex=self._shared.opcodes.setdefault((name, version), len(self._shared.opcodes)),
             inputs=[value.index for value in inputs],

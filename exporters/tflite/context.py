@@ -7,7 +7,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 from edgekit.exporters.tflite.builder import TfliteBuilder, TfliteTensor
 from edgekit.exporters.tflite.layout import AxisOrder, LayoutTracker
-from edgekit.graph import NO_CLIP, Graph, Node, Shape
+from edgekit.graph import NO_CLIP, Graph, Node, QParams, Shape
 
 _FUSED_ACTIVATIONS = {
     NO_CLIP: schema.ActivationFunctionType.NONE,
@@ -15,6 +15,12 @@ _FUSED_ACTIVATIONS = {
     (0, 6): schema.ActivationFunctionType.RELU6,
     (-1, 1): schema.ActivationFunctionType.RELU_N1_TO_1,
 }
+
+
+def clip_to_apply(clip: tuple[float, float], qparams: QParams | None) -> tuple[float, float]:
+    """Leave to saturation what it does anyway, unless only the whole clip is a fused activation."""
+    rest = qparams.unsaturated(clip) if qparams else clip
+    return clip if clip in _FUSED_ACTIVATIONS and rest not in _FUSED_ACTIVATIONS else rest
 
 
 @dataclass
@@ -43,7 +49,7 @@ class NodeContext:
 
     def result(self, shape: Shape | None = None) -> TfliteTensor:
         tensor = self.graph[self.node.output]
-        dtype = "int8" if tensor.quantization else tensor.dtype
+        dtype = tensor.dtype if tensor.quantization is None else "int16" if tensor.qparams.is_16_bit else "int8"
         return self.builder.tensor(shape or self.shape, dtype, tensor.quantization)
 
     def axis(self, axis: int) -> int:

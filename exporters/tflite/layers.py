@@ -28,15 +28,15 @@ def _weight_and_bias(ctx: NodeContext, arrange: Arrange, scale_axis: int = 0) ->
 
 def _integer_bias(b: TfliteBuilder, bias: np.ndarray, x: QParams, weight: QParams) -> TfliteTensor:
     scale = weight.scale.ravel() * x.scale
-    return b.constant(quantize_bias(bias, scale), QParams.symmetric(scale, INT32_MAX))
+    return b.constant(quantize_bias(bias, scale, 64 if x.is_16_bit else 32), QParams.symmetric(scale, INT32_MAX))
 
 
 def conv(ctx: NodeContext, stride: Shape, pads: Shape, dilation: Shape, groups: int) -> TfliteTensor:
+    if ctx.input().quantization and (bits := packed_bits(ctx.graph, ctx.node)):
+        return _packed_product(ctx, _subsampled(ctx, _im2col(ctx, pads, dilation), stride), bits)
     outputs, _inputs, *kernel = ctx.graph[ctx.node.inputs[1]].shape
     window = tuple(dilation[i] * (kernel[i] - 1) + 1 for i in range(2))
     x, padding = padded_input(ctx, window, stride, pads)
-    if x.quantization and (bits := packed_bits(ctx.graph, ctx.node)):
-        return _packed_product(ctx, _subsampled(ctx, x, stride), bits)
     is_signal = x.shape[1] == x.shape[3] == kernel[0] == 1 and not is_open(x.shape)
     phases = gcd(kernel[1], stride[1]) if is_signal and padding == schema.Padding.VALID and dilation[1] == 1 else 1
     if phases > 1:
@@ -63,8 +63,21 @@ def conv(ctx: NodeContext, stride: Shape, pads: Shape, dilation: Shape, groups: 
     return ctx.builder.operator("CONV_2D", inputs, ctx.result(), schema.Conv2DOptionsT(**options), version)
 
 
+def _im2col(ctx: NodeContext, pads: Shape, dilation: Shape) -> TfliteTensor:
+    """Give each position of the filter its inputs as channels, in the order of an OHWI weight."""
+    b, x, kernel = ctx.builder, ctx.input(), ctx.graph[ctx.node.inputs[1]].shape[2:]
+    if any(pads):
+        x = pad(b, x, [(0, 0), (pads[0], pads[2]), (pads[1], pads[3]), (0, 0)])
+    for axis in (2, 1):
+        offsets = [tap * dilation[axis - 1] for tap in range(kernel[axis - 1])]
+        if len(offsets) > 1:
+            length = x.shape[axis] - offsets[-1]
+            x = b.concat([sliced(b, x, axis, offset, offset + length) for offset in offsets], 3)
+    return x
+
+
 def _subsampled(ctx: NodeContext, x: TfliteTensor, stride: Shape) -> TfliteTensor:
-    """Take the pixels that a strided 1×1 conv reads, by a depthwise conv of ones. XNNPACK has no slice with a step."""
+    """Take the pixels that a strided conv reads, by a depthwise conv of ones. XNNPACK has no slice with a step."""
     if max(stride) == 1:
         return x
     assert x.quantization
@@ -81,10 +94,10 @@ def _packed_product(ctx: NodeContext, x: TfliteTensor, bits: int) -> TfliteTenso
     missing = -x.shape[-1] % (8 // bits)  # XNNPACK needs whole bytes in each row
     if missing:
         x = pad(b, x, [*[(0, 0)] * (len(x.shape) - 1), (0, missing)])
-    matrix = np.pad(weight.quantized_values.reshape(weight.shape[:2]), ((0, 0), (0, missing)))
+    rows = np.moveaxis(weight.quantized_values, 1, -1).reshape(weight.shape[0], -1)
     inputs = [
         x,
-        b.packed_constant(matrix, bits, weight.qparams),
+        b.packed_constant(np.pad(rows, ((0, 0), (0, missing))), bits, weight.qparams),
         _integer_bias(b, bias.values, x.quantization, weight.qparams) if x.quantization else b.constant(bias.values),
     ]
     options = schema.FullyConnectedOptionsT(

@@ -9,6 +9,7 @@ from edgekit.exporters.slicing import slice_bounds
 from edgekit.exporters.tflite.builder import MAX_KERNEL_RANK, TfliteBuilder, TfliteTensor
 from edgekit.exporters.tflite.context import NodeContext
 from edgekit.graph import Shape
+from edgekit.graph.shuffles import shuffle_groups
 from edgekit.graph.sizes import is_open, maximum, typical
 
 _MIN_PIXELS_FOR_TWO_TRANSPOSES = 32
@@ -41,7 +42,7 @@ def padded_input(
 def max_pool(ctx: NodeContext, kernel: Shape, stride: Shape, pads: Shape) -> TfliteTensor:
     # Zeros pad as well as −inf where no value is below them, and only they stay on XNNPACK.
     source, qparams = ctx.graph.producers().get(ctx.node.inputs[0]), ctx.input().quantization
-    is_non_negative = qparams.zero_point == 0 if qparams else source is not None and source.clip[0] >= 0
+    is_non_negative = qparams.zero_point == qparams.qmin if qparams else source is not None and source.clip[0] >= 0
     x, padding = padded_input(ctx, kernel, stride, pads, with_minimum=not is_non_negative)
     options = schema.Pool2DOptionsT(padding, stride[1], stride[0], kernel[1], kernel[0])
     return ctx.builder.operator("MAX_POOL_2D", [x], ctx.result(), options)
@@ -105,21 +106,10 @@ def _shuffle(b: TfliteBuilder, x: TfliteTensor, axis: int, groups: int) -> Tflit
     return b.reshape(shuffled, x.shape)
 
 
-def _shuffle_groups(indices: np.ndarray | None, length: int) -> int | None:
-    """Return the number of groups, if gathering these indices is a channel shuffle."""
-    if indices is None or indices.shape != (length,) or length < 2:
-        return None
-    group_size = int(indices[1])
-    if not group_size or length % group_size:
-        return None
-    is_shuffle = np.array_equal(indices, np.arange(length).reshape(-1, group_size).T.ravel())
-    return length // group_size if is_shuffle else None
-
-
 def gather(ctx: NodeContext, axis: int) -> TfliteTensor:
     x, indices = ctx.input(), ctx.node.inputs[1]
     axis = ctx.axis(axis) if len(x.shape) == len(ctx.order) else axis
-    groups = _shuffle_groups(ctx.graph[indices].data, x.shape[axis])
+    groups = shuffle_groups(ctx.graph[indices].data, x.shape[axis])
     if groups:
         return _shuffle(ctx.builder, x, axis, groups)
     return ctx.builder.operator("GATHER", [x, ctx.layout.read(indices)], ctx.result(), schema.GatherOptionsT(axis))

@@ -33,6 +33,8 @@ def _arithmetic(name: str, options_class: type) -> Callable[..., TfliteTensor]:
     def write(ctx: NodeContext) -> TfliteTensor:
         options, version = options_class(fusedActivationFunction=ctx.fuse_clip()), _arithmetic_version(ctx, name)
         first, second = (ctx.graph[x] for x in ctx.node.inputs)
+        if name in ("ADD", "SUB") and first.quantization and first.qparams.is_16_bit:
+            options.potScaleInt16 = False  # the scales need not be powers of two
         if ctx.graph.open_sizes and len(ctx.shape) > MAX_KERNEL_RANK and first.shape != second.shape:
             # tflite-runtime 2.14 may run such a file without XNNPACK, and its own kernels abort on this broadcast.
             shape, operands = _with_merged_axes(ctx)
@@ -122,7 +124,8 @@ def _reduction(name: str) -> Callable[..., TfliteTensor]:
 
 def _convert(ctx: NodeContext) -> TfliteTensor:
     x, result = ctx.input(), ctx.result()
-    return ctx.builder.operator("QUANTIZE" if result.quantization else "DEQUANTIZE", [x], result)
+    version = 2 if result.dtype == "int16" else 1
+    return ctx.builder.operator("QUANTIZE" if result.quantization else "DEQUANTIZE", [x], result, version=version)
 
 
 def _silu(ctx: NodeContext) -> TfliteTensor:

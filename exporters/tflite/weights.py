@@ -28,7 +28,7 @@ def packed_bits(graph: Graph, layer: Node) -> int | None:
     values = weight.quantized_values
     bits = packing.fewest_bits(values, packing.xnnpack_bits(graph, layer))
     may_be_sparse = layer.op == "conv" or graph[layer.output].quantization is None  # see `integer_weight`
-    sparse = _smallest_sparse(values.reshape(len(values), 1, 1, -1)) if bits and may_be_sparse else None
+    sparse = _smallest_sparse(np.moveaxis(values, 1, -1)) if bits and may_be_sparse else None
     return None if bits and sparse and 8 * sparse.size_bytes < bits * values.size else bits
 
 

@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from edgekit.exporters.tflite.builder import TfliteBuilder, TfliteTensor
-from edgekit.exporters.tflite.context import NodeContext
+from edgekit.exporters.tflite.context import NodeContext, clip_to_apply
 from edgekit.exporters.tflite.layout import CHANNELS_LAST, AxisOrder, LayoutTracker
 from edgekit.exporters.tflite.metadata import append_archive, file_metadata
 from edgekit.exporters.tflite.operators import OPERATORS, apply_remaining_clip
 from edgekit.exporters.tflite.port_layout import channels_last_already
-from edgekit.graph import NO_CLIP, Graph, Node, passes
+from edgekit.graph import Graph, Node, passes
 from edgekit.manifest import Manifest, Port
 
 
@@ -51,11 +51,16 @@ def _write_inputs(
     for name, port in zip(graph.inputs, manifest.inputs, strict=True):
         order, qparams = _order(port), graph[name].quantization
         value = inputs[port.name] = builder.input([graph[name].shape[axis] for axis in order], port.dtype, qparams)
-        # A conversion reads uint8, but the other kernels need int8.
-        if qparams and port.dtype == "uint8" and any(node.op != "convert" for node in graph.consumers()[name]):
+        if qparams and port.dtype == "uint8" and not all(_reads_uint8(graph, node) for node in graph.consumers()[name]):
             value = builder.operator("QUANTIZE", [value], builder.tensor(value.shape, "int8", qparams))
         layout.define(name, order, value)
     return inputs
+
+
+def _reads_uint8(graph: Graph, node: Node) -> bool:
+    """A conversion does, unless it is to 16 bits. The other kernels need int8."""
+    result = graph[node.output].quantization
+    return node.op == "convert" and not (result and result.is_16_bit)
 
 
 def _write_node(graph: Graph, node: Node, builder: TfliteBuilder, layout: LayoutTracker) -> None:
@@ -66,8 +71,7 @@ def _write_node(graph: Graph, node: Node, builder: TfliteBuilder, layout: Layout
         layout.transpose(node)
     else:
         qparams = graph[node.output].quantization
-        clip = NO_CLIP if qparams and qparams.saturates_within(node.clip) else node.clip
-        context = NodeContext(builder, graph, layout, node, layout.order_for(node), clip)
+        context = NodeContext(builder, graph, layout, node, layout.order_for(node), clip_to_apply(node.clip, qparams))
         result = OPERATORS[node.op](context, **node.attrs)
         layout.define(node.output, context.order, apply_remaining_clip(context, result))
 

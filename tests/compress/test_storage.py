@@ -178,7 +178,8 @@ def test_low_bit_weights_cost_their_bits_and_keep_the_signal_that_theory_allows(
     module = layer()
     build = prepare(module, noise(256, 256, 3, 3, seed=1), precision=precision)
     small, full = (written(build, tmp_path, "onnx", each) for each in (storage, "int8"))
-    assert bits <= bits_per_weight(small, full) < bits + 0.45
+    short_scales_and_biases = 32 / 256 if precision == "int8" else 0  # the bits a weight that float16 saves
+    assert bits <= bits_per_weight(small, full) + short_scales_and_biases < bits + 0.45
     assert snr_db(edgekit.load(small)(X), predict(module, X)[0]) > least_db
     assert snr_db(edgekit.load(written(build, tmp_path, "tflite", storage))(X), predict(module, X)[0]) > least_db
     assert edgekit.inspect(small).layers[0].encoding == "codebook int8"

@@ -16,14 +16,16 @@ from edgekit.quantize.formats import FORMATS
 from edgekit.quantize.lowering.sparsity import store_weights_densely
 from edgekit.runtimes.harness.tflite_engine import TFLiteEngine
 from support.graphs import noise, predict, prepare, snr_db, write_graph
+from support.hand_graphs import open_size
 from support.tflite_files import TYPE_NAMES, operators, run_in_micro, run_without_xnnpack
 
 X_QPARAMS, Y_QPARAMS = QParams.affine(0.03, 120), QParams.affine(0.05, 131)
-OUTPUTS = 48
+OUTPUTS = 256
 FORMS = {
     "conv": ((1, 32, 5, 6), {}),
     "strided conv": ((1, 32, 5, 6), {"stride": (2, 3)}),
     "padded conv": ((1, 32, 5, 6), {"stride": (2, 2), "pads": (1, 0, 2, 1)}),
+    "large conv": ((1, 7, 6, 7), {"kernel": (2, 3), "pads": (1, 2, 0, 1), "dilation": (1, 2)}),
     "odd conv": ((1, 33, 3, 3), {}),
     "linear": ((1, 3, 30), {}),
     "float result": ((1, 31), {}),
@@ -32,9 +34,9 @@ FORMS = {
 
 
 def layer_graph(form, bits, shape=None, density=1):
-    shape, attrs = shape or FORMS[form][0], FORMS[form][1]
+    shape, attrs = shape or FORMS[form][0], dict(FORMS[form][1])
     is_conv, random = "conv" in form, np.random.default_rng(bits)
-    weight_shape = (OUTPUTS, shape[1], 1, 1) if is_conv else (OUTPUTS, shape[-1])
+    weight_shape = (OUTPUTS, shape[1], *attrs.pop("kernel", (1, 1))) if is_conv else (OUTPUTS, shape[-1])
     levels = random.integers(-(2 ** (bits - 1)), 2 ** (bits - 1), weight_shape)
     scale = random.uniform(0.2, 0.6, (OUTPUTS,) + (1,) * (len(weight_shape) - 1)) / 2**bits
     qparams, graph = QParams.symmetric(scale, 127), Graph()
@@ -52,7 +54,7 @@ def layer_graph(form, bits, shape=None, density=1):
     return replace(graph, outputs={"y": y})
 
 
-@pytest.mark.parametrize(("bits", "runtime"), [(4, "TensorFlow Lite 2.17"), (2, "TensorFlow Lite 2.21")])
+@pytest.mark.parametrize(("bits", "runtime"), [(4, "LiteRT 1.2"), (2, "LiteRT 2.1.2")])
 @pytest.mark.parametrize("form", FORMS)
 def test_packed_weights_are_right_and_stay_on_xnnpack(form, bits, runtime, tmp_path):
     graph, x = layer_graph(form, bits), noise(*FORMS[form][0])
@@ -65,7 +67,35 @@ def test_packed_weights_are_right_and_stay_on_xnnpack(form, bits, runtime, tmp_p
     assert int8_mac_share(path, "tflite") == 1
     stored = stored_weights(path, "tflite")[-1]
     assert (stored.encoding, 8 * stored.size_bytes) == (f"int{bits}", bits * stored.count)
-    assert bits in FORMATS["tflite"].stored_bits(graph, graph.layers()[0])
+
+
+@pytest.mark.parametrize(
+    ("layer", "size", "fast", "strict"),
+    [
+        (nn.Conv2d(64, 64, 1), 1, (2, 4), (4,)),
+        (nn.Conv2d(64, 64, 1), 8, (4,), (4,)),
+        (nn.Conv2d(8, 256, 3), 8, (4,), (4,)),
+        (nn.Conv2d(8, 256, 3, stride=2), 8, (), (4,)),
+        (nn.Conv2d(8, 64, 3), 8, (), (4,)),
+        (nn.Conv2d(64, 64, 1, groups=2), 8, (), ()),
+        (nn.Conv2d(8, 8, 1), 8, (), ()),
+    ],
+)
+def test_the_rules_offer_only_the_widths_that_are_fast(layer, size, fast, strict):
+    graph, rules = Graph(), FORMATS["tflite"]
+    x, attrs = graph.input("x", (1, layer.in_channels, size, size)), {"stride": layer.stride, "groups": layer.groups}
+    graph.add("conv", x, layer.weight.detach().numpy(), np.zeros(layer.out_channels), **compose.POINTWISE | attrs)
+    (conv,) = graph.nodes
+    assert (rules.stored_bits(graph, conv), rules.for_strict().stored_bits(graph, conv)) == (fast, strict)
+    assert rules.for_strict("nnapi").stored_bits(graph, conv) == ()
+
+
+def test_a_packed_conv_takes_any_size(tmp_path):
+    graph = layer_graph("large conv", 4, (1, 7, open_size("height", 2, 20, 6), open_size("width", 3, 20, 7)))
+    path = write_graph(graph, "tflite", tmp_path)
+    assert stored_weights(path, "tflite")[-1].encoding == "int4"
+    for x in (noise(1, 7, 2, 3), noise(1, 7, 11, 9)):
+        np.testing.assert_allclose(edgekit.load(path)(x), Executor(graph).predict([x])[0], atol=1.01 * Y_QPARAMS.scale)
 
 
 @pytest.mark.parametrize(
@@ -73,7 +103,7 @@ def test_packed_weights_are_right_and_stay_on_xnnpack(form, bits, runtime, tmp_p
     [
         (layer_graph("conv", 5), "int8"),
         (store_weights_densely(layer_graph("conv", 4)), "int8"),
-        (layer_graph("conv", 4, (1, 8, 2, 2)), "int8"),
+        (layer_graph("conv", 4, (1, 3, 2, 2)), "int8"),
         (layer_graph("conv", 4, (1, 256, 2, 2), density=0.1), "sparse int8"),
     ],
     ids=["five bits", "dense", "small", "sparse"],

@@ -46,6 +46,8 @@ _MIN_PROBE_LOG_RATIO = 0.1
 """Keeps the interpolation between the probes finite for the widest channel, where both have the same scale."""
 _PEAK_SUM_OVER_RMS = 7.5
 """A row's largest accumulator sum, over its weights' root mean square. Two layers of FastestDet had about 8."""
+_INT16_ERROR_SHARE = 128.0**-2
+"""Of a tensor's rounding error in 8 bits. Its symmetric 16-bit form has at least 128 levels for each of those."""
 
 
 @dataclass
@@ -106,7 +108,7 @@ class ScaleGroup(_ChannelArrays):
         by_side = fold_totals.mean(0) / samples_per_fold  # [side, channel]
         return by_side.sum(0)
 
-    def clip_ranges(self, folds: list[int], clip_outliers: bool) -> np.ndarray:
+    def clip_ranges(self, folds: list[int], clip_outliers: bool, is_symmetric: bool) -> np.ndarray:
         """Return each channel's range on these folds, as [side, channel]: min-max, or else the one with least error."""
         observed = np.minimum(self.peaks[folds].max((0, 2)), self.bounds)
         if not clip_outliers:
@@ -114,9 +116,10 @@ class ScaleGroup(_ChannelArrays):
         # Only feature maps are clipped, and never on a bounded side: values gather there, and have no gradient.
         may_clip = np.isinf(self.bounds) & self.is_feature_map
         options = np.stack([observed * np.where(may_clip, fraction, 1) for fraction in _CLIP_FRACTIONS])
+        widths = 2 * options.max(1) if is_symmetric else options.sum(1)
         errors = [
-            self.rounding_error(option.sum(0) / ACTIVATION_LEVELS) + self.clipping_error(option, folds)
-            for option in options
+            self.rounding_error(width / ACTIVATION_LEVELS) + self.clipping_error(option, folds)
+            for option, width in zip(options, widths, strict=True)
         ]
         return np.take_along_axis(options, np.argmin(errors, 0)[None, None], 0)[0]
 
@@ -131,6 +134,7 @@ def model_scale_group(
     equalization_ids: Mapping[str, np.ndarray],
     bounds: Mapping[str, Interval],
     copies: Collection[str],
+    int16_tensors: Collection[str],
     clipping_penalty: float,
 ) -> ScaleGroup:
     """Build the error model of the tensors in `equalization_ids`.
@@ -144,10 +148,11 @@ def model_scale_group(
         ones = np.ones(channels, np.float32)
         is_feature_map, adds_error = graph[name].size > channels, name not in copies
         rounding_sensitivity = [statistics.rounding_sensitivity(name, per_tensor) for per_tensor in (False, True)]
+        rounding_share = _INT16_ERROR_SHARE if name in int16_tensors else 1
         penalty = clipping_penalty if is_feature_map else 1
         arrays = _ChannelArrays(
             equalization_ids=ids,
-            rounding_sensitivity=np.stack(rounding_sensitivity) * adds_error,
+            rounding_sensitivity=np.stack(rounding_sensitivity) * adds_error * rounding_share,
             probe_scales=observed.probe_scales,
             peaks=observed.peaks,
             clipping_sensitivity=observed.clipping_sensitivity * adds_error * penalty,

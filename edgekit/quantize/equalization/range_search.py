@@ -18,7 +18,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from edgekit.graph import Graph, Kind, Node, QParams, Tensor
-from edgekit.graph.qparams import INT8_MAX
+from edgekit.graph.qparams import INT8_MAX, INT8_OFFSET
 from edgekit.quantize.calibration.activations import UNIFORM_NOISE_DIVISOR
 from edgekit.quantize.calibration.statistics import Statistics
 from edgekit.quantize.equalization.error_model import ScaleGroup, WeightErrorModel, model_scale_group
@@ -104,6 +104,7 @@ def choose_ranges(
     rules: FormatRules,
     *,
     quantized_tensors: Collection[str],
+    int16_tensors: Collection[str],
     int8_nodes: Collection[Node],
     equalized_through: Collection[str],
     unequalized: Collection[str],
@@ -114,6 +115,7 @@ def choose_ranges(
 ) -> ChosenRanges:
     """Choose the quantization parameters of `quantized_tensors`.
 
+    Those in `int16_tensors` get 8-bit parameters too, but chosen for the 16 bits that they will have.
     `rescaling_costs` has the tensors whose equalization would need an operator of its own, with that operator's time in
     units of distortion. `weight_qmax`, if given, is the largest quantized weight of a coarser storage than int8.
     """
@@ -133,7 +135,9 @@ def choose_ranges(
         tensors = [name for names in equalization_group for name in names]
         ids = _renumbered({name: found.equalization_ids[name] for name in tensors})
         scale_groups = [
-            model_scale_group(graph, statistics, {x: ids[x] for x in names}, bounds, copies, clipping_penalty)
+            model_scale_group(
+                graph, statistics, {x: ids[x] for x in names}, bounds, copies, int16_tensors, clipping_penalty
+            )
             for names in equalization_group
         ]
         rescaling_cost = sum(rescaling_costs.get(name, 0.0) for name in tensors)
@@ -147,7 +151,8 @@ def choose_ranges(
         for name, channels in choice.group.tensor_channels.items():
             equalization_scale = choice.qparams.equalization_scale[channels]
             zero_point = choice.qparams.zero_point[channels]
-            chosen.qparams[name] = _tensor_qparams(graph[name], scale, zero_point, equalization_scale)
+            qparams = _tensor_qparams(graph[name], scale, zero_point, equalization_scale)
+            chosen.qparams[name] = _signed(qparams) if rules.symmetric_activations else qparams
             chosen.tensor_errors[name] = float(choice.channel_errors[channels].sum())
             if name in copies:
                 sensitivity = statistics.rounding_sensitivity(name, per_tensor_scale=True)
@@ -172,12 +177,14 @@ def _search_equalization_group(
     search: RangeSearchGrid,
 ) -> list[_GroupChoice]:
     # By whether outliers are clipped: the clip ranges of every scale group, as set on each fold and on both.
-    fold_ranges, full_ranges = {}, {}
+    fold_ranges, full_ranges, is_symmetric = {}, {}, rules.symmetric_activations
     for clip_outliers in {option.clip_outliers for option in search.ranges}:
         fold_ranges[clip_outliers] = [
-            [group.clip_ranges([fold], clip_outliers) for group in scale_groups] for fold in (0, 1)
+            [group.clip_ranges([fold], clip_outliers, is_symmetric) for group in scale_groups] for fold in (0, 1)
         ]
-        full_ranges[clip_outliers] = [group.clip_ranges(_BOTH_FOLDS, clip_outliers) for group in scale_groups]
+        full_ranges[clip_outliers] = [
+            group.clip_ranges(_BOTH_FOLDS, clip_outliers, is_symmetric) for group in scale_groups
+        ]
     can_equalize = any((group.equalization_ids != FIXED_ID).any() for group in scale_groups)
 
     candidates = []
@@ -235,3 +242,7 @@ def _tensor_qparams(tensor: Tensor, scale: float, zero_point: np.ndarray, equali
         zero_point[0] if shares_zero_point else tensor.along_channels(zero_point),
         tensor.along_channels(equalization_scale.astype(np.float32)) if is_equalized else None,
     )
+
+
+def _signed(qparams: QParams) -> QParams:
+    return replace(qparams, zero_point=qparams.zero_point - INT8_OFFSET, qmin=-INT8_OFFSET, qmax=INT8_MAX)

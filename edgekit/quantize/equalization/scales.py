@@ -8,6 +8,7 @@
 
 Channels are tied if they must share an equalization scale. harmless[c] is the equalization scale up to which a
 channel's rounding error stays a small share of the mean channel's. Zero points are chosen here too, before `needed`.
+Symmetric activations have theirs in the middle.
 
 α = 0 is plain per-tensor quantization. α = 1 gives every channel its own full range, and moves all the spread between
 channels into the next layer's weights. So α is the migration strength of SmoothQuant (Xiao et al., 2023). Its formula
@@ -19,7 +20,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from edgekit.graph.qparams import ACTIVATION_LEVELS
+from edgekit.graph.qparams import ACTIVATION_LEVELS, INT8_OFFSET
 from edgekit.quantize.equalization.error_model import ScaleGroup
 from edgekit.quantize.equalization.groups import FIXED_ID
 from edgekit.quantize.formats import FormatRules
@@ -64,7 +65,9 @@ def compute_qparams(
         ids = group.equalization_ids
         ranges = _ranges_to_cover(group, clip_range, margin, id_count)
         sensitivity = np.bincount(ids, group.rounding_sensitivity[0])[ids]  # summed over the channels of each id
-        if rules.per_channel_activations and strength > 0 and FIXED_ID not in ids:
+        if rules.symmetric_activations:
+            zero_point = np.full(len(ids), INT8_OFFSET)
+        elif rules.per_channel_activations and strength > 0 and FIXED_ID not in ids:
             zero_point = _min_max_zero_points(ranges)
         else:
             zero_point = _best_shared_zero_point(ranges, sensitivity, strength)

@@ -7,6 +7,7 @@ In `Quantizer.simulate`, whose tensors keep the float model's values:
 
     scale_limits *          enlarges scales until the runtimes' fixed-point multipliers can hold their ratios
     placement               attaches the quantization parameters, and inserts conversions between int8 and float nodes
+    int16_activations *     widens the activations of the sensitive nodes, for a profile that takes 16 bits
     decomposition *         composes the integer operators that the runtimes lack, such as hard-swish
 
 In `Quantizer.lower`, whose result `repair` measures:
@@ -15,6 +16,7 @@ In `Quantizer.lower`, whose result `repair` measures:
     channel_padding         pads depthwise convs to a whole number of vectors
     dead_channels           removes the channels that `channel_bounds` shows to be constant, or that no layer reads
     sparsity                prepares for, or forbids, sparse encodings of the weights
+    short_scales *          rounds scales and biases to float16, beside weights of a few bits
 
 In `QuantizedGraph.lowered`, after that measurement:
 

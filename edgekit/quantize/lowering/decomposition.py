@@ -19,11 +19,11 @@ import numpy as np
 
 from edgekit.graph import OPS, Graph, Kind, Node, QParams, compose
 from edgekit.graph.passes import graph_pass
-from edgekit.graph.qparams import ACTIVATION_LEVELS, INT8_MAX
+from edgekit.graph.qparams import ACTIVATION_LEVELS, INT8_MAX, INT16_MAX
 from edgekit.quantize.formats import FormatRules
 
-_ZERO_TO_ONE = QParams.affine(1 / ACTIVATION_LEVELS)
-_ZERO_TO_SIX = QParams.affine(6 / ACTIVATION_LEVELS)
+_INT16_SIGMOID = QParams.symmetric(2.0**-15, INT16_MAX)
+"""The only parameters that TFLite's 16-bit kernel writes."""
 
 
 @graph_pass
@@ -35,7 +35,7 @@ def decompose_integer_ops(graph: Graph, rules: FormatRules, equalized_through: C
         x = new.activations(node)[0]
         # The last node of a decomposition takes the place of the original.
         as_output: dict[str, Any] = {"name": node.output, "clip": node.clip, "quantization": qparams}
-        fixed_qparams = rules.fixed_output_qparams.get(node.op)
+        fixed_qparams = _fixed_output_qparams(node.op, qparams, rules)
         if node.op == "hardswish":
             return new.add("mul", x, _hardsigmoid(new, x, node.output in equalized_through), **as_output)
         if node.op == "silu":
@@ -43,7 +43,7 @@ def decompose_integer_ops(graph: Graph, rules: FormatRules, equalized_through: C
         if node.op == "sub" and rules.lacks_integer_sub:
             return new.add("add", *_addends(new, node, x), **as_output)
         if node.op == "clip":
-            zero = _quantized_constant(new, 0.0, x, QParams.affine(new[x].qparams.scale))
+            zero = _quantized_constant(new, 0.0, x, _zero_qparams(new[x].qparams))
             return new.add("add", x, zero, **as_output)
         if fixed_qparams and not qparams.equals(fixed_qparams):
             return new.add("convert", new.add(node.op, x, quantization=fixed_qparams), **as_output)
@@ -52,17 +52,27 @@ def decompose_integer_ops(graph: Graph, rules: FormatRules, equalized_through: C
     return graph.rewritten(decompose)
 
 
+def _fixed_output_qparams(op: str, like: QParams, rules: FormatRules) -> QParams | None:
+    return _INT16_SIGMOID if like.is_16_bit and op == "sigmoid" else rules.fixed_output_qparams.get(op)
+
+
+def _zero_qparams(like: QParams) -> QParams:
+    return QParams(like.scale, qmin=like.qmin, qmax=like.qmax)
+
+
 def _hardsigmoid(graph: Graph, x: str, is_equalized_through: bool) -> str:
+    zero_to_one, zero_to_six = (graph[x].qparams.covering_alike(high) for high in (1, 6))
     if is_equalized_through:
-        return _unequalizing_conv(graph, x, 1 / 6, 0.5, clip=(0, 1), quantization=_ZERO_TO_ONE)
-    relu6 = graph.add("add", x, _quantized_constant(graph, 3.0, x), clip=(0, 6), quantization=_ZERO_TO_SIX)
-    return graph.add("mul", relu6, _quantized_constant(graph, 1 / 6, x), quantization=_ZERO_TO_ONE)
+        return _unequalizing_conv(graph, x, 1 / 6, 0.5, clip=(0, 1), quantization=zero_to_one)
+    relu6 = graph.add("add", x, _quantized_constant(graph, 3.0, x), clip=(0, 6), quantization=zero_to_six)
+    return graph.add("mul", relu6, _quantized_constant(graph, 1 / 6, x), quantization=zero_to_one)
 
 
 def _sigmoid(graph: Graph, x: str, is_equalized_through: bool, rules: FormatRules) -> str:
+    like = graph[x].qparams
     if is_equalized_through:
-        x = _unequalizing_conv(graph, x, 1, 0, quantization=QParams.covering(OPS["sigmoid"].saturation_range))
-    return graph.add("sigmoid", x, quantization=rules.fixed_output_qparams.get("sigmoid", _ZERO_TO_ONE))
+        x = _unequalizing_conv(graph, x, 1, 0, quantization=like.covering_alike(OPS["sigmoid"].saturation_range))
+    return graph.add("sigmoid", x, quantization=_fixed_output_qparams("sigmoid", like, rules) or like.covering_alike(1))
 
 
 def _unequalizing_conv(graph: Graph, x: str, slope: float, offset: float, **options: Any) -> str:
@@ -113,5 +123,5 @@ def _with_quantized_constants(graph: Graph, node: Node, x: str) -> str | None:
 
 def _quantized_constant(graph: Graph, values: np.ndarray | float, beside: str, qparams: QParams | None = None) -> str:
     """Add a constant with the rank of the tensor `beside`. By default it is min-max, which is exact for one number."""
-    qparams = qparams or QParams.covering(values)
+    qparams = qparams or graph[beside].qparams.covering_alike(values)
     return graph.constant(qparams.round_trip(np.array(values, ndmin=len(graph[beside].shape))), qparams)

@@ -29,8 +29,12 @@ def fold_equalization_scales(graph: Graph) -> Graph:
         input_scale, output_scale = equalization_scale(x), equalization_scale(node.output)
         if output_scale is not None:
             new.update(node.output, quantization=replace(new[node.output].qparams, equalization_scale=None))
-        if node.kind is Kind.WEIGHTED and (input_scale is not None or output_scale is not None):
+        if node.kind is Kind.WEIGHTED and any(
+            equalization_scale(each) is not None for each in (*node.inputs, node.output)
+        ):
             return _fold_into_layer(new, node, 1 if output_scale is None else output_scale.ravel())
+        if node.op == "convert" and input_scale is not None and output_scale is not None:
+            return None  # between 8 and 16 bits, which share their equalization scales
         if node.op == "convert" and output_scale is not None:
             return new.add_variant(node, new.add("mul", x, 1 / output_scale))
         if node.op == "convert" and input_scale is not None:

@@ -8,13 +8,14 @@ import numpy as np
 from edgekit.graph import Graph, Node, QParams, compose
 from edgekit.graph.ops import Interval
 from edgekit.graph.passes import graph_pass
-from edgekit.graph.qparams import INT8_MAX
+from edgekit.graph.qparams import INT8_MAX, INT16_MAX
 
 _OUTPUT_MARGIN = 1.25
 """Around the observed range of an output that was computed in float. A heuristic: it costs a third of a bit."""
 _NORMALIZATION_WEIGHT = 64
 """The quantized weight of the normalizing conv. A power of two makes its scale exact, and every kernel takes 64."""
 _PIXELS = QParams.affine(1.0)
+_PIXELS_IN_16_BITS = QParams.symmetric(2.0**-7, INT16_MAX)
 
 
 @graph_pass
@@ -32,6 +33,8 @@ def with_pixel_input(graph: Graph, mean: Sequence[float], std: Sequence[float], 
     def normalize(new: Graph, qparams: QParams | None) -> str:
         if qparams is not None and on_integers:
             nchw = new.add("transpose", pixels, perm=(0, 3, 1, 2), quantization=_PIXELS) if channels_last else pixels
+            if qparams.is_16_bit:
+                nchw = new.add("convert", nchw, quantization=_PIXELS_IN_16_BITS)
             result = compose.channel_affine(new, nchw, scale, shift, quantization=qparams)
             weight_qparams = QParams.symmetric(scale.reshape(-1, 1, 1, 1) / _NORMALIZATION_WEIGHT, INT8_MAX)
             new.update(new.nodes[-1].inputs[1], quantization=weight_qparams)

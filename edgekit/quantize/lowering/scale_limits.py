@@ -5,7 +5,8 @@ A kernel requantizes with a fixed-point multiplier, input scale / output scale, 
 
     add, sub, clip   2^−9 ≤ input scale / output scale ≤ 2^7
     mean             2^−7 ≤ input scale / output scale ≤ 2^7
-    mul              product of the input scales / output scale ≤ 2^7
+    mul              product of the input scales / output scale ≤ 2^7, or less if the rules say so
+    hardswish, silu  the same, for the mul by the gate that `decomposition` makes of them
     data movement    equal scales
     softmax          1 / output scale just above a whole number
 
@@ -18,15 +19,19 @@ from dataclasses import replace
 import numpy as np
 
 from edgekit.graph import Graph, Kind, Node, QParams
+from edgekit.graph.qparams import ACTIVATION_LEVELS
+from edgekit.quantize.formats import MAX_MULTIPLIER
 
-_MAX_MULTIPLIER = 2**7
 _MIN_MULTIPLIERS = {"add": 2**-9, "sub": 2**-9, "clip": 2**-9, "mean": 2**-7}
 _SOFTMAX_EXCESS_LEVELS = 0.01
 """ONNX Runtime's softmax multiplies by floor(1 / scale). With this fraction, float rounding costs no whole level."""
 
 
 def fit_scales_to_kernels(
-    graph: Graph, int8_nodes: Collection[Node], qparams: Mapping[str, QParams]
+    graph: Graph,
+    int8_nodes: Collection[Node],
+    qparams: Mapping[str, QParams],
+    max_mul_multiplier: float = MAX_MULTIPLIER,
 ) -> dict[str, QParams]:
     scales = {name: float(each.scale) for name, each in qparams.items()}
 
@@ -45,11 +50,13 @@ def fit_scales_to_kernels(
                 tensors = [*graph.activations(node), node.output]
                 scales |= dict.fromkeys(tensors, max(scales[x] for x in tensors))
             elif node.op in _MIN_MULTIPLIERS:
-                raise_to(node.output, max(map(scale_of, node.inputs)) / _MAX_MULTIPLIER)
+                raise_to(node.output, max(map(scale_of, node.inputs)) / MAX_MULTIPLIER)
                 for name in node.inputs:
                     raise_to(name, scales[node.output] * _MIN_MULTIPLIERS[node.op])
             elif node.op == "mul":
-                raise_to(node.output, scale_of(node.inputs[0]) * scale_of(node.inputs[1]) / _MAX_MULTIPLIER)
+                raise_to(node.output, scale_of(node.inputs[0]) * scale_of(node.inputs[1]) / max_mul_multiplier)
+            elif node.op in ("hardswish", "silu"):
+                raise_to(node.output, scale_of(node.inputs[0]) / ACTIVATION_LEVELS / max_mul_multiplier)
             elif node.op == "softmax":
                 whole_levels = max(np.floor(1 / scales[node.output] - _SOFTMAX_EXCESS_LEVELS / 2), 1)
                 raise_to(node.output, 1 / (whole_levels + _SOFTMAX_EXCESS_LEVELS))

@@ -22,16 +22,20 @@ def store_weights_densely(graph: Graph) -> Graph:
 
 
 @graph_pass
-def store_weights_for_strict(graph: Graph, rules: FormatRules) -> Graph:
-    """Forbid every encoding but int4 in convs, where the rules have that. Linear layers become convs for it."""
+def store_weights_for_strict(graph: Graph, rules: FormatRules, may_pack: bool = True) -> Graph:
+    """Forbid every encoding but int4 in convs, where the rules have that.
+
+    A linear layer becomes a conv for that, and where only convs may have a scale for each output.
+    """
 
     def has_int4(graph: Graph, layer: Node) -> bool:
         x, weight, _ = (graph[name] for name in layer.inputs)
         if x.quantization is None or x.qparams.is_16_bit or graph[layer.output].quantization is None:
             return False
-        return bool(packing.fewest_bits(weight.quantized_values, rules.stored_bits(graph, layer)))
+        return may_pack and bool(packing.fewest_bits(weight.quantized_values, rules.stored_bits(graph, layer)))
 
-    graph = store_weights_densely(linear_to_conv(graph, has_int4))
+    needs_convs = rules.accelerator is not None and not rules.accelerator.takes_per_channel_linear
+    graph = store_weights_densely(_linear_to_conv(graph, lambda new, layer: needs_convs or has_int4(new, layer)))
     for layer in graph.layers():
         graph.update(layer.inputs[1], store_int4=has_int4(graph, layer))
     return graph
@@ -45,11 +49,10 @@ def sparse_linear_to_conv(graph: Graph) -> Graph:
         weight = graph[layer.inputs[1]]
         return not weight.store_dense and np.count_nonzero(weight.values) <= _MAX_SPARSE_DENSITY * weight.size
 
-    return linear_to_conv(graph, is_sparse)
+    return _linear_to_conv(graph, is_sparse)
 
 
-@graph_pass
-def linear_to_conv(graph: Graph, is_chosen: Callable[[Graph, Node], bool]) -> Graph:
+def _linear_to_conv(graph: Graph, is_chosen: Callable[[Graph, Node], bool]) -> Graph:
     """Turn the chosen linear layers into 1×1 convs, if they read and write integers with one scale."""
 
     def to_conv(new: Graph, node: Node) -> str | None:

@@ -10,7 +10,7 @@ from edgekit.manifest import Format
 from edgekit.quantize.calibration.statistics import Statistics
 from edgekit.quantize.formats import FormatRules
 from edgekit.quantize.mixed_precision.singularities import singularity_guards
-from edgekit.quantize.weights.storage import has_bit_budget, low_bit_weight_counts
+from edgekit.quantize.weights.storage import has_bit_budget, is_low_bit, low_bit_weight_counts
 from edgekit.recipe import Recipe
 
 _MIN_MAGNITUDE, _MAX_MAGNITUDE = 1e-15, 1e15
@@ -64,11 +64,18 @@ def find_constraints(
             float32[node.output] = FloatReason.STATE
         elif _has_extreme_values(node, statistics, recipe.strict):
             float32[node.output] = FloatReason.EXTREME_VALUES
+        elif asked is None and node.op in rules.int16_ops and not _may_be_packed(graph, node, rules, recipe):
+            continue  # it has 16 bits or 8, as the planner finds best
         elif asked == "int8" or recipe.strict or node.output in in_bit_budget:
             int8.add(node.output)
     if recipe.strict:
         _require_integer_kernels(graph, format, float32)
     return PrecisionConstraints(float32, frozenset(int8))
+
+
+def _may_be_packed(graph: Graph, node: Node, rules: FormatRules, recipe: Recipe) -> bool:
+    """No kernel takes int4 weights with int16 activations."""
+    return node.kind is Kind.WEIGHTED and is_low_bit(recipe.storage) and bool(rules.stored_bits(graph, node))
 
 
 def _state_path(graph: Graph) -> set[str]:

@@ -8,8 +8,12 @@ from edgekit.quantize.mixed_precision.estimates import PlanEstimator
 from edgekit.quantize.mixed_precision.plan import PrecisionPlan
 from edgekit.results.report import LayerError
 
+_HAS_INT16 = "its activations have 16 bits"
 
-def layer_errors(plan: PrecisionPlan, estimator: PlanEstimator, constraints: PrecisionConstraints) -> list[LayerError]:
+
+def layer_errors(
+    plan: PrecisionPlan, estimator: PlanEstimator, constraints: PrecisionConstraints, int16_nodes: frozenset[str]
+) -> list[LayerError]:
     """A module is charged for its weights, the tensors that it produces, and the model's inputs that it reads."""
     graph = estimator.graph
     tensor_errors, node_errors = estimator.tensor_errors(plan.equalized_through), estimator.node_errors()
@@ -23,7 +27,9 @@ def layer_errors(plan: PrecisionPlan, estimator: PlanEstimator, constraints: Pre
         for node in nodes:
             tensors += [node.output, *(x for x in node.inputs if x in graph.inputs)]
         quantized = [x for x in tensors if estimator.users.is_quantized(x, plan.float32)]
-        float_nodes = [node.output for node in nodes if node.output in plan.float32 and node.op != "reshape"]
+        wider_nodes = [node.output for node in nodes if node.output in plan.float32 and node.op != "reshape"]
+        float_nodes = [name for name in wider_nodes if name not in int16_nodes]
+        reasons = [constraints.float32.get(name, FloatReason.SENSITIVE).value for name in float_nodes]
         own_errors = {node.output: node_errors.get(node.output, 0.0) for node in nodes}
         int8_node_error = sum(error for name, error in own_errors.items() if name not in float_nodes)
         layers.append(
@@ -32,7 +38,7 @@ def layer_errors(plan: PrecisionPlan, estimator: PlanEstimator, constraints: Pre
                 precision="float32" if float_nodes else "int8",
                 error=sum(tensor_errors[x] for x in quantized) + int8_node_error,
                 error_in_int8=sum(tensor_errors.get(x, 0.0) for x in tensors) + sum(own_errors.values()),
-                reason=constraints.float32.get(float_nodes[0], FloatReason.SENSITIVE).value if float_nodes else "",
+                reason=reasons[0] if reasons else _HAS_INT16 if wider_nodes else "",
             )
         )
     return layers

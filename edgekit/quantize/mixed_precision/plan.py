@@ -11,7 +11,7 @@ from edgekit.quantize.formats import FormatRules
 @dataclass(frozen=True)
 class PrecisionPlan:
     float32: frozenset[str]
-    """The nodes that compute in float. All others compute in int8."""
+    """The nodes that compute in float, or with int16 activations where the rules have those. All others use int8."""
     equalized_through: frozenset[str]
     """The hard-swish and SiLU nodes that get an unequalizing conv (see `lowering.decomposition`), so that equalization
     scales pass through them. A recipe stores them under `gated`."""
