@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 import tomli_w
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from edgekit.errors import InputError
 from edgekit.manifest import Format, SystemName
@@ -70,7 +70,7 @@ class Recipe(_Strict):
     weights: str | None = None
     """A checkpoint whose edits and weights the model gets first. In a file, the path starts from the file's folder."""
     to: list[Format] = Field(default=["onnx", "tflite"], min_length=1)
-    """The formats. This key and the next eight are the options of `export` with these names."""
+    """The formats. This key and the next nine are the options of `export` with these names."""
     precision: Precision = "int8"
     storage: str | None = None
     strict: bool = False
@@ -79,6 +79,8 @@ class Recipe(_Strict):
     max_drop: float | None = Field(default=None, ge=0)
     accelerator: str | None = None
     """The profile whose limits the files keep to. It implies `strict`."""
+    max_ram: int | None = Field(default=None, gt=0)
+    """The bytes that a file's arena may have."""
     nms: bool | None = None
     """Whether a detector's files hold its non-maximum suppression. By default they do if the model does."""
     samples: int = Field(default=200, ge=2, le=10_000)
@@ -97,6 +99,16 @@ class Recipe(_Strict):
     """Precisions by module path. Where several patterns match, the last one counts."""
     plans: dict[Format, ResolvedPlan] = {}
     """The precision plan of each format, as an export resolved it. A format without one gets its plan chosen."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _imply_strict(cls, fields: Any) -> Any:
+        return fields | {"strict": True} if isinstance(fields, dict) and fields.get("accelerator") else fields
+
+    @property
+    def is_for_micro(self) -> bool:
+        """Whether a TFLite file is checked in TFLite Micro, and gets sources for firmware."""
+        return self.strict or self.max_ram is not None
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> Self:

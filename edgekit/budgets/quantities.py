@@ -16,6 +16,11 @@ def size_bytes(value: Quantity | None) -> float | None:
     return _read(value, _BYTES, "--max-size", "2MB, 500kB or a number of bytes")
 
 
+def ram_bytes(value: Quantity | None) -> int | None:
+    found = _read(value, _BYTES, "--max-ram", "256kB, 256KiB or a number of bytes")
+    return None if found is None else math.ceil(found)
+
+
 def latency_ms(value: Quantity | None) -> float | None:
     return _read(value, _MILLISECONDS, "--max-latency", "1.5ms or 200us")
 

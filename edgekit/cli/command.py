@@ -27,10 +27,10 @@ _JSON_FLAG = DeclaredOption(
 
 
 def command_for(job: str) -> Callable[..., None]:
-    def command(**arguments: Any) -> None:
+    def command(context: typer.Context, **arguments: Any) -> None:
         as_json = arguments.pop("json")
         try:
-            result = _run(job, arguments)
+            result = _run(job, {name: value for name, value in arguments.items() if _was_given(name, context)})
         except InputError as error:
             if as_json:
                 typer.echo(json.dumps({"ok": False, "error": str(error)}))
@@ -50,8 +50,14 @@ def command_for(job: str) -> Callable[..., None]:
 
     options = [declared for declared in declared_options(JOBS[job]) if not declared.option.python_only]
     parameters = [_typer_parameter(declared) for declared in [*options, _JSON_FLAG]]
-    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    context = inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context)
+    command.__signature__ = inspect.Signature([context, *parameters])  # type: ignore[attr-defined]
     return command
+
+
+def _was_given(name: str, context: typer.Context) -> bool:
+    source = context.get_parameter_source(name)
+    return source is None or source.name != "DEFAULT"
 
 
 def _run(job: str, arguments: dict[str, Any]) -> Any:

@@ -12,6 +12,7 @@ from edgekit.manifest import Format
 from edgekit.options.declaration import takes_options
 from edgekit.options.measurement import DoctorOptions
 from edgekit.results.diagnosis import Check, Diagnosis
+from edgekit.runtimes import micro
 from edgekit.runtimes.cpu import summarize_cpu
 from edgekit.runtimes.targets import open_target
 from edgekit.runtimes.targets.estimate.llvm import find_llvm
@@ -21,6 +22,7 @@ from edgekit.runtimes.targets.qemu import plugin_for
 _EXTRAS = {
     "torch": "",
     "llvmlite": "native",
+    "ethos-u-vela": "ethos-u",
     "accelerate": "train",
     "optuna": "train",
     "timm": "zoo",
@@ -61,11 +63,18 @@ def doctor(options: DoctorOptions) -> Diagnosis:
     if target == "local":
         for package, extra in _EXTRAS.items():
             check(package, functools.partial(_installed_version, package, extra))
+        check("TFLite Micro", _find_micro)
         check("linker", _find_linker)
         for program, package in _PROGRAMS.items():
             if program not in _UNUSED_PROGRAMS.get(sys.platform, ()):
                 check(program, functools.partial(need_program, program, package))
     return diagnosis
+
+
+def _find_micro() -> str:
+    if not micro.has_micro():
+        raise InputError(micro.MISSING)
+    return micro.micro_version()
 
 
 def _find_linker() -> str:

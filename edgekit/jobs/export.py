@@ -3,6 +3,7 @@
 from functools import partial
 from pathlib import Path
 
+from edgekit.budgets import quantities
 from edgekit.files import needs_temporary_folder
 from edgekit.options.declaration import takes_options
 from edgekit.options.export import ExportOptions
@@ -33,7 +34,7 @@ def export(options: ExportOptions) -> Report:
     check_max_drop(options.quantization.max_drop)
     recipe = Recipe.of(options.recipe, options.fast, options.source.weights)
     recipe = recipe.with_options(to=options.to, nms=options.nms, **vars(options.quantization), **vars(options.native))
-    recipe, notes = with_default_formats(recipe)
+    recipe, notes = with_default_formats(recipe.with_options(max_ram=quantities.ram_bytes(options.max_ram)))
     has_samples, has_metric = options.calib is not None, options.metric is not None
     check_recipe(recipe, has_samples or is_model_file(options.model), has_metric)
 
@@ -45,7 +46,7 @@ def export(options: ExportOptions) -> Report:
     inputs = [*source_files(options.model, options.source, recipe), options.calib, options.val, options.recipe]
     folder = OutputFolder(Path(options.out), "export", inputs)
     folder = claim_export(
-        folder, recipe.to, source.model.labels, source.model.preprocessing, source.model.task.decoder_file, os=recipe.os
+        folder, recipe, source.model.labels, source.model.preprocessing, source.model.task.decoder_file
     )
 
     with (

@@ -1,4 +1,4 @@
-"""From budgets for accuracy, size and latency to the best file that keeps to them."""
+"""From budgets for accuracy, size, latency and RAM to the best file that keeps to them."""
 
 import math
 import shutil
@@ -13,17 +13,20 @@ from edgekit.budgets.checks import check_timed, one_format, with_latency_check, 
 from edgekit.budgets.clock import Clock
 from edgekit.errors import InputError
 from edgekit.files import needs_temporary_folder
+from edgekit.manifest import Format
 from edgekit.optimization.budget import Budget
 from edgekit.optimization.evaluator import CandidateEvaluator
 from edgekit.optimization.inputs import SearchInputs
 from edgekit.optimization.space import search_space_for
 from edgekit.optimization.strategy import CoordinateSearch, OutOfTime
-from edgekit.options.declaration import takes_options
+from edgekit.options.declaration import DefaultText, takes_options
 from edgekit.options.export import OptimizeOptions
+from edgekit.options.shared import Names
 from edgekit.output import OutputFolder
 from edgekit.pipeline.build import Built, build
 from edgekit.pipeline.calibrate import NEEDS_SAMPLES
 from edgekit.pipeline.conversion import REQUANTIZE
+from edgekit.pipeline.formats import accelerator_format
 from edgekit.pipeline.prepare import check_recipe, prepare
 from edgekit.pipeline.publish import EXPORT_FILES, claim_export, publish
 from edgekit.pipeline.source import Source, load_source, source_files
@@ -51,8 +54,9 @@ _LONG_TUNING_EPOCHS = 10
 def optimize(options: OptimizeOptions) -> Report:
     """Write the best file within the budgets into `out`, with the recipe that rebuilds it and a report.
 
-    As numbers, `max_size` is in bytes, `max_latency` in milliseconds and `time` in seconds. If no candidate fits, the
-    nearest is written, and the report has failures. Called again, it reuses every candidate that was finished.
+    As numbers, `max_size` and `max_ram` are in bytes, `max_latency` in milliseconds and `time` in seconds. If no
+    candidate fits, the nearest is written, and the report has failures. Called again, it reuses every candidate that
+    was finished. An `accelerator` makes its own format the default of `to`, and `max_ram` makes it TFLite.
     """
     clock = Clock(quantities.seconds(options.budgets.time))
     recipe = _recipe(options)
@@ -60,6 +64,7 @@ def optimize(options: OptimizeOptions) -> Report:
         DEFAULT_MAX_DROP if recipe.max_drop is None else recipe.max_drop,
         quantities.size_bytes(options.budgets.max_size),
         quantities.latency_ms(options.budgets.max_latency),
+        recipe.max_ram,
     )
     goal = _goal(options.budgets.goal, budget, recipe)
     data = [options.calib, options.train, options.val]
@@ -77,9 +82,7 @@ def optimize(options: OptimizeOptions) -> Report:
     space = search_space_for(source, recipe, options.min_input_size)
     rewritten = ["recipe.toml", "preprocessing.json"] if space.sides else ["recipe.toml"]
     model = source.model
-    folder = claim_export(
-        folder, recipe.to, model.labels, model.preprocessing, model.task.decoder_file, rewritten, os=recipe.os
-    )
+    folder = claim_export(folder, recipe, model.labels, model.preprocessing, model.task.decoder_file, rewritten)
 
     with ExitStack() as stack:
         device = stack.enter_context(open_target(options.target))
@@ -91,7 +94,7 @@ def optimize(options: OptimizeOptions) -> Report:
         if needs_drop and not (task or prepared.captured.classes or prepared.metric):
             raise InputError(
                 f"{source.model.name} is no classifier and has no known task, so it has no metric: give --task, only "
-                "--max-size or --max-latency, or in Python a metric"
+                "--max-size, --max-latency or --max-ram, or in Python a metric"
             )
         if space.sides and task and task.spec.name not in _TASKS_OF_ANY_SIZE:
             raise InputError(f"--min-input-size is for {', '.join(_TASKS_OF_ANY_SIZE)}, not --task {task.spec.name}")
@@ -105,6 +108,7 @@ def optimize(options: OptimizeOptions) -> Report:
             max_drop=recipe.max_drop,
             max_size_bytes=budget.size_bytes,
             max_latency_ms=budget.latency_ms,
+            max_ram_bytes=budget.ram_bytes,
             candidates=search.candidates,
             chosen=search.candidates.index(budget.best(search.candidates, goal)),
         )
@@ -114,10 +118,15 @@ def optimize(options: OptimizeOptions) -> Report:
 
 def _recipe(options: OptimizeOptions) -> Recipe:
     """The search chooses the precision, the storage and the plan, whatever the user's recipe says of them."""
-    format = one_format(options.to)
     check_max_drop(options.budgets.max_drop)
     recipe = Recipe.of(options.recipe, options.fast, options.source.weights)
-    recipe = recipe.with_options(to=[format], max_drop=options.budgets.max_drop, nms=options.nms)
+    recipe = recipe.with_options(
+        max_drop=options.budgets.max_drop,
+        max_ram=quantities.ram_bytes(options.budgets.max_ram),
+        nms=options.nms,
+        **vars(options.quantization),
+    )
+    recipe = recipe.with_options(to=[_format(options.to, recipe)])
     recipe = recipe.model_copy(update={"precision": "int8", "storage": None, "plans": {}})
     if options.calib is None:
         raise InputError(NEEDS_SAMPLES)
@@ -125,12 +134,20 @@ def _recipe(options: OptimizeOptions) -> Recipe:
     return recipe
 
 
+def _format(to: Names, recipe: Recipe) -> Format:
+    if isinstance(to, DefaultText) and recipe.accelerator:
+        return accelerator_format(recipe.accelerator)
+    return "tflite" if isinstance(to, DefaultText) and recipe.max_ram else one_format(to)
+
+
 def _goal(goal: str | None, budget: Budget, recipe: Recipe) -> Goal:
-    has_cost_limit = budget.size_bytes or budget.latency_ms
+    has_cost_limit = budget.size_bytes or budget.latency_ms or budget.ram_bytes
     if goal not in (None, *get_args(Goal)):
         raise InputError(f"the goal is accuracy, size or latency, not {goal!r}")
     if not has_cost_limit and (recipe.max_drop is None or goal == "accuracy"):
-        raise InputError("give a budget: --max-size, --max-latency, or --max-drop for the smallest or fastest file")
+        raise InputError(
+            "give a budget: --max-size, --max-latency, --max-ram, or --max-drop for the smallest or fastest file"
+        )
     return cast(Goal, goal or ("accuracy" if has_cost_limit else "size"))
 
 
@@ -196,7 +213,8 @@ def _verify_chosen(inputs: SearchInputs, trade_off: TradeOff, built: Built) -> R
     advice = []
     if not inputs.can_fine_tune:
         advice.append("--train DATA lets a pruned model recover")
-    if side is None and trade_off.max_latency_ms is not None and inputs.prepared.source.data.holds_images:
+    limits_activations = trade_off.max_latency_ms or trade_off.max_ram_bytes
+    if side is None and limits_activations and inputs.prepared.source.data.holds_images:
         advice.append("--min-input-size allows smaller images")
     if built.format != "onnx":
         advice.append("only ONNX stores weights in fewer than 8 bits")

@@ -9,6 +9,7 @@ from edgekit.options.declaration import takes_options
 from edgekit.options.measurement import ProfileOptions
 from edgekit.options.shapes import parse_input_shapes
 from edgekit.pipeline.files import describe_file, model_files, runnable_files
+from edgekit.pipeline.microcontroller import with_microcontroller_figures
 from edgekit.pipeline.timed_shapes import FileToTime, given_shapes, settle_shapes
 from edgekit.report.write import claim_report, write_report
 from edgekit.results.report import Report
@@ -58,10 +59,12 @@ def profile(options: ProfileOptions) -> Report:
         )
         cpu = device.cpu()
 
-    files = [
-        describe_file(name, path, manifests[path]).model_copy(update={"profile": found})
-        for name, path, found in zip(names, paths, profiles, strict=True)
-    ]
+    files = []
+    for name, path, found in zip(names, paths, profiles, strict=True):
+        file = describe_file(name, path, manifests[path]).model_copy(update={"profile": found})
+        checked = with_microcontroller_figures(file, Path(path), manifests[path])
+        files.append(checked.file)
+        notes += checked.notes
     model = ", ".join(dict.fromkeys(manifests[path].model for path in paths))
     report = Report(model=model, target=options.target, cpu=cpu, files=files, notes=notes + shape_notes)
     if folder:

@@ -83,7 +83,7 @@ def search(options: SearchOptions) -> Search:
         inputs: list[object] = [options.data, options.val, options.labels]
         run = TrainingRun.start(options.out, "search", inputs)
         folder = OutputFolder(run.checkpoint.parent, "export", inputs)
-        folder = claim_export(folder, [format], data.classes, data.preprocessing)
+        folder = claim_export(folder, Recipe(to=[format]), data.classes, data.preprocessing)
         journal = Journal(
             folder.path, training.digest(), schedule, budget_ms, format, options.target, device.cpu().model
         )

@@ -52,7 +52,8 @@ def train(options: TrainOptions) -> Training | Report:
         raise InputError(f"unknown method {method!r}; there are {', '.join(METHODS)} and qat")
     if any(vars(options.qat).values()):
         raise InputError(
-            "to, strict and recipe apply to the method qat only: other methods write a checkpoint to export"
+            "accelerator, to, strict and recipe apply to the method qat only: other methods write a checkpoint to "
+            "export"
         )
 
     seed = options.schedule.seed

@@ -39,7 +39,8 @@ _DEFAULT_SCHEDULE = {"lr": 0.03, "weight_decay": 0, "batch_size": 16}
 
 def train_quantized(options: TrainOptions) -> Report:
     """Export the model, and train each format's quantized graph before it is written."""
-    recipe, notes = with_default_formats(_checked_recipe(options))
+    recipe, notes = with_default_formats(_recipe(options))
+    check_recipe(recipe)
     weights = options.initialization.weights or recipe.weights
     model = open_source_model(options.model, weights)
     inputs = [*files_read([options.model], weights), options.data, options.val, options.qat.recipe]
@@ -59,7 +60,7 @@ def train_quantized(options: TrainOptions) -> Report:
         # Under `accelerate launch` every process trains, and the first one writes the user's folder.
         out = options.out if is_main_process() else stack.enter_context(tempfile.TemporaryDirectory())
         folder = OutputFolder(Path(out), "export", inputs)
-        folder = claim_export(folder, recipe.to, source.model.labels, source.model.preprocessing, os=recipe.os)
+        folder = claim_export(folder, recipe, source.model.labels, source.model.preprocessing)
         formats = stack.enter_context(IsolatedFormats(recipe.to, open_target))
         prepared = stack.enter_context(
             prepare(source, formats.available(recipe), formats.device, test_data, trains=True)
@@ -85,7 +86,7 @@ def train_quantized(options: TrainOptions) -> Report:
     return report
 
 
-def _checked_recipe(options: TrainOptions) -> Recipe:
+def _recipe(options: TrainOptions) -> Recipe:
     weights = options.initialization.weights
     changes_model = options.initialization != InitializationOptions(weights=weights)
     if changes_model or options.all_layers or options.labels or options.estimate:
@@ -95,9 +96,8 @@ def _checked_recipe(options: TrainOptions) -> Recipe:
         raise InputError("quantization-aware training needs a recipe whose precision is int8")
     if not 0 < options.holdout < 0.5:
         raise InputError(f"quantization-aware training needs a holdout above 0 and below 0.5, not {options.holdout}")
-    recipe = recipe.with_options(to=options.qat.to, strict=options.qat.strict or None)
-    check_recipe(recipe)
-    return recipe
+    qat = options.qat
+    return recipe.with_options(to=qat.to, strict=qat.strict or None, accelerator=qat.accelerator)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ _LATENCY_MARGIN = LATENCY_MARGIN * 1.03
 _STANDARD_ERRORS = 1.3
 """The normal distribution's 90% quantile: with this much to spare, the final check passes nine times in ten."""
 _COST_PENALTY = 0.3
-"""A heuristic: a size or latency over its limit is sure to fail, while a drop expected to be a little over may not."""
+"""A heuristic: a cost over its limit is sure to fail, while a drop expected to be a little over may not."""
 _DROP_OFFSET = 0.1
 """In points. It keeps the ratio of two drops finite at zero."""
 
@@ -25,6 +25,7 @@ class Budget:
     drop: float
     size_bytes: float | None = None
     latency_ms: float | None = None
+    ram_bytes: float | None = None
 
     def size_violation(self, candidate: Candidate) -> float:
         return math.log(candidate.size_bytes / self.size_bytes) if self.size_bytes else -math.inf
@@ -34,9 +35,19 @@ class Budget:
             return -math.inf
         return math.log(candidate.latency_ms * _LATENCY_MARGIN / self.latency_ms)
 
+    def ram_violation(self, candidate: Candidate) -> float:
+        if not self.ram_bytes or not candidate.arena_bytes:
+            return -math.inf
+        return math.log(candidate.arena_bytes / self.ram_bytes)
+
+    def runtime_violation(self, candidate: Candidate) -> float:
+        """Return the worse of those for latency and RAM, which the storage of the weights does not change."""
+        return max(self.latency_violation(candidate), self.ram_violation(candidate))
+
     def cost_violation(self, candidate: Candidate) -> float:
-        """Return 0 where both size and latency are within their limits."""
-        return max(self.size_violation(candidate), 0) + max(self.latency_violation(candidate), 0)
+        """Return 0 where size, latency and RAM are all within their limits."""
+        violations = (self.size_violation(candidate), self.latency_violation(candidate), self.ram_violation(candidate))
+        return sum(max(violation, 0) for violation in violations)
 
     def meets_costs(self, candidate: Candidate) -> bool:
         return not self.cost_violation(candidate)

@@ -24,6 +24,8 @@ from edgekit.quantize import low_bit_weight_counts, pareto_plans
 from edgekit.recipe import FASTEST, Recipe, ResolvedPlan
 from edgekit.report.tables import candidate_line
 from edgekit.results.tradeoff import Candidate, Precision, Setting, Structure
+from edgekit.runtimes.arena import arena_bytes
+from edgekit.runtimes.micro import TRY_STRICT, MicroError
 from edgekit.runtimes.profiler import profile_files
 
 # These are heuristics. They only plan the time, and the final check measures the chosen file again.
@@ -68,7 +70,7 @@ class _Evaluation(BaseModel):
     """Its own, and the baseline's in the same run. None on an emulator."""
 
 
-class _CannotRestructure(Exception):
+class _CannotBuild(Exception):
     pass
 
 
@@ -88,7 +90,7 @@ class CandidateEvaluator:
             evaluation = self.journal.recall(
                 "candidate", setting, _Evaluation, lambda: self._build_and_measure(setting)
             )
-        except _CannotRestructure as error:
+        except _CannotBuild as error:
             say(f"{setting}: {error}")
             return None
         self._evaluations.append(evaluation)
@@ -158,7 +160,7 @@ class CandidateEvaluator:
                 source_task = prepared.captured.task.of_source() if prepared.captured.task else None
                 captured = with_task(captured, model, source_task, keeps_outputs=prepared.metric is not None)
             except InputError as error:
-                raise _CannotRestructure(error) from error
+                raise _CannotBuild(error) from error
         self._structures[structure] = _CalibratedStructure(calibrate(captured, splits))
         return self._structures[structure]
 
@@ -171,13 +173,25 @@ class CandidateEvaluator:
         baseline_folder = self.journal.folder / "first"
         with staged(baseline_folder) if is_baseline else tempfile.TemporaryDirectory() as folder:
             path = build(calibrated, calibrated.captured.recipe.to[0], Path(folder), layer_errors=False).path
+            arena = self._measure_arena(path, is_baseline)
             candidate = self._measure_accuracy(setting, path)
+            candidate.arena_bytes = arena
             times_ms = self._time([path] if is_baseline else [path, baseline_folder / path.name])
             if estimated_ms := self._estimate_latency(path):
                 candidate.latency_ms, candidate.latency_is_estimate = estimated_ms, True
         candidate.weights = sum(low_bit_weight_counts(calibrated.captured.graph).values())
         candidate.seconds = self.clock.spent - started
         return _Evaluation(candidate=candidate, times_ms=times_ms)
+
+    def _measure_arena(self, path: Path, is_baseline: bool) -> int | None:
+        recipe = self.inputs.prepared.recipe
+        try:
+            return arena_bytes(path, recipe.to[0]) if recipe.max_ram else None
+        except MicroError as error:
+            if not is_baseline:
+                raise _CannotBuild(error) from error
+            advice = "" if recipe.strict else f". {TRY_STRICT}"
+            raise InputError(f"--max-ram cannot be met, as the model has no arena: {error}{advice}") from error
 
     def _measure_accuracy(self, setting: Setting, path: Path) -> Candidate:
         started = self.clock.spent

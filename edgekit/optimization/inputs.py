@@ -107,7 +107,8 @@ class SearchInputs:
             (prepared.model.preprocessing, prepared.model.labels, self.is_classifier),
             prepared.captured.task.spec.model_dump() if prepared.captured.task else None,
             prepared.model.task.decoder_file.read_bytes() if prepared.model.task.decoder_file else None,
-            prepared.recipe.model_dump(exclude={"max_drop", "weights"}),
+            prepared.recipe.model_dump(exclude={"max_drop", "max_ram", "weights"}),
+            prepared.recipe.max_ram is not None,  # only then do candidates have an arena
             (device.name, device.cpu().model, device.runtime(prepared.recipe.to[0])),
             prepared.metric.float_score if prepared.metric else None,
         )

@@ -25,6 +25,8 @@ from edgekit.training.self_distillation import SelfDistillation
 
 _MAX_VALIDATION_SAMPLES = 256
 """A heuristic: they are run at every record of a fine-tuning."""
+_CHANNEL_MULTIPLE_FOR_RAM = 4
+"""The first layers have the largest tensors and few channels, so the usual 8 would leave them as they are."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,9 @@ class Restructurer:
         samples = CalibrationSamples(module, self.inputs.splits(structure.side).calibration, seed=recipe.seed)
         if structure.macs:
             module = _changed_module(compress.prune_channels(module, data=samples, macs=structure.macs))
+        if structure.channels:
+            pruned = compress.prune_channels(module, structure.channels, samples, align=_CHANNEL_MULTIPLE_FOR_RAM)
+            module = _changed_module(pruned)
         if structure.rank_error:
             module = _changed_module(compress.factorize(module, data=samples, error=structure.rank_error))
         if structure.sparsity:

@@ -1,4 +1,4 @@
-"""The search space of `optimize`: precision, bits per weight, and four ways to shrink the model itself."""
+"""The search space of `optimize`: precision, bits per weight, and five ways to shrink the model itself."""
 
 import math
 from collections.abc import Mapping
@@ -12,10 +12,10 @@ from edgekit.pipeline.source import Source
 from edgekit.recipe import Recipe
 from edgekit.results.tradeoff import Precision, Structure
 
-Dimension = Literal["side", "macs", "sparsity", "rank"]
-"""Smaller images, fewer channels, zeroed weights, or low-rank layers."""
+Dimension = Literal["side", "macs", "channels", "sparsity", "rank"]
+"""Smaller images, fewer channels where they cost most or in every layer, zeroed weights, or low-rank layers."""
 Reductions = Mapping[Dimension, float]
-"""How far to go along each dimension. A reduction of r is meant to leave exp(−r) of the size or latency."""
+"""How far to go along each dimension. A reduction of r is meant to leave exp(−r) of the size, latency or RAM."""
 
 _BREAK_EVEN_DENSITY_ONNX, _BREAK_EVEN_DENSITY = 0.75, 0.6
 """A heuristic: with more weights left than this, a sparse file is hardly smaller. ONNX's bit masks cost the least."""
@@ -33,29 +33,32 @@ class SearchSpace:
     sides: tuple[int, ...] = ()
     """The images' shorter side: the model's own, then ever smaller ones."""
     break_even_density: float = _BREAK_EVEN_DENSITY
+    sparse_is_smaller: bool = True
     sparse_is_faster: bool = False
 
     def dimensions_for_size(self) -> list[Dimension]:
         """Return those that make a file smaller, the least harmful first."""
-        return ["sparsity", "rank", "macs"] if self.restructurable else []
+        return self._those_that_help({"sparsity": self.sparse_is_smaller, "rank": True, "macs": True})
 
     def dimensions_for_latency(self) -> list[Dimension]:
         """Return those that make a file faster, the least harmful first."""
-        if not self.restructurable:
-            return []
-        helps: dict[Dimension, bool] = {
-            "side": len(self.sides) > 1,
-            "macs": True,
-            "sparsity": self.sparse_is_faster,
-            "rank": True,
-        }
-        return [dimension for dimension in helps if helps[dimension]]
+        return self._those_that_help(
+            {"side": len(self.sides) > 1, "macs": True, "sparsity": self.sparse_is_faster, "rank": True}
+        )
+
+    def dimensions_for_ram(self) -> list[Dimension]:
+        """Return those that make the arena smaller. The largest tensors set it, and their layers may have few MACs."""
+        return self._those_that_help({"side": len(self.sides) > 1, "channels": True})
+
+    def _those_that_help(self, helps: Mapping[Dimension, bool]) -> list[Dimension]:
+        return [dimension for dimension in helps if helps[dimension] and self.restructurable]
 
     def structure(self, reductions: Reductions, tuning_steps: int) -> Structure:
         left = {dimension: math.exp(-reductions.get(dimension, 0)) for dimension in get_args(Dimension)}
         return Structure(
             side=self._side_for_area(left["side"]) if left["side"] < 1 else None,
             macs=round(1 - left["macs"], 2),
+            channels=round(1 - left["channels"], 2),
             sparsity=round(1 - self.break_even_density * left["sparsity"], 2) if left["sparsity"] < 1 else 0,
             rank_error=round(_MAX_RANK_ERROR * (1 - left["rank"]), 2),
             steps=tuning_steps if reductions else 0,
@@ -86,6 +89,7 @@ def search_space_for(source: Source, recipe: Recipe, min_side: int | None) -> Se
         restructurable=restructurable,
         sides=sides,
         break_even_density=_BREAK_EVEN_DENSITY_ONNX if format == "onnx" else _BREAK_EVEN_DENSITY,
+        sparse_is_smaller=not (format == "tflite" and recipe.is_for_micro),  # TFLite Micro reads only dense weights
         sparse_is_faster=format in COMPILED_FORMATS,
     )
 

@@ -1,7 +1,7 @@
 """Which candidate `optimize` builds next: a coordinate search.
 
 A candidate takes up to a minute, so there are only a dozen or two. A line search follows each dimension alone until
-it meets the budget, and then from the incumbent, the most accurate candidate within the size and latency. Each
+it meets the budget, and then from the incumbent, the most accurate candidate within the limits on cost. Each
 candidate gets as many bits per weight as the size allows. Where size or latency is the goal, its limit is bisected.
 
 The constants are heuristics, held to made-up models in the tests: any reachable budget is met in at most 45 candidates.
@@ -17,6 +17,8 @@ from edgekit.results.tradeoff import Candidate, Goal, Precision, Setting, Struct
 
 _MAX_ITERATIONS = 3
 """Of a line search, and of fitting the bits."""
+_MAX_RAM_ITERATIONS = 6
+"""Of a line search while no candidate fits the RAM. A part of the arena does not shrink, so the secant falls short."""
 _MIN_REDUCTION, _MAX_REDUCTION = 0.03, 2.3
 """From 3% of the cost to nine tenths."""
 _DESCENT_REDUCTION = 0.25
@@ -53,8 +55,8 @@ class CoordinateSearch:
     """Of fine-tuning, for each restructured model."""
     _evaluated: dict[Setting, Candidate | None] = field(default_factory=dict)
     _reductions: dict[Structure, Reductions] = field(default_factory=dict)
-    _slopes: dict[tuple[Dimension, bool], float] = field(default_factory=dict)
-    """The fall in violation per reduction, by dimension and by whether the violation was the latency's."""
+    _slopes: dict[tuple[Dimension, bool, bool], float] = field(default_factory=dict)
+    """The fall in violation per reduction, by dimension and by whether the latency and the RAM were over."""
 
     @property
     def candidates(self) -> list[Candidate]:
@@ -90,7 +92,7 @@ class CoordinateSearch:
         return any(map(budget.is_feasible, self.candidates))
 
     def _incumbent(self, budget: Budget) -> Candidate:
-        """Return the most accurate candidate within the size and latency, or else the nearest to them."""
+        """Return the most accurate candidate within the size, latency and RAM, or else the nearest to them."""
         return min(self.candidates, key=lambda candidate: (budget.cost_violation(candidate), candidate.error))
 
     def _search_within(self, budget: Budget, stop_when_feasible: bool) -> None:
@@ -102,8 +104,7 @@ class CoordinateSearch:
         def is_done() -> bool:
             return start_is_lossless or (stop_when_feasible and self._any_feasible(budget))
 
-        is_too_slow = budget.latency_violation(start) > 0
-        dimensions = self.space.dimensions_for_latency() if is_too_slow else self.space.dimensions_for_size()
+        dimensions = self._dimensions_for(start, budget)
         for dimension in dimensions:
             if not is_done():
                 self._line_search({}, dimension, start, budget)
@@ -113,17 +114,25 @@ class CoordinateSearch:
                 self._combine_with_incumbent(dimension, start, budget, may_back_off=dimension in dimensions)
         self._raise_precision(budget)
 
+    def _dimensions_for(self, start: Candidate, budget: Budget) -> list[Dimension]:
+        for_ram = self.space.dimensions_for_ram() if budget.ram_violation(start) > 0 else []
+        for_latency = self.space.dimensions_for_latency() if budget.latency_violation(start) > 0 else []
+        return [*dict.fromkeys(for_ram + for_latency)] or self.space.dimensions_for_size()
+
     def _unchanged_model(self, budget: Budget) -> Candidate:
-        """Return the model at the default precision, or at a faster one where that is too slow."""
+        """Return the model at the default precision, or at another where that is too slow or needs too much RAM."""
         default = self._candidate(Setting())
         assert default is not None
         found = [default]
-        faster: tuple[Precision, ...] = ("fastest", "float32")
-        for precision in faster:
-            if precision in self.space.precisions and all(budget.latency_violation(each) > 0 for each in found):
+        may_mend: dict[Precision, Callable[[Candidate], float]] = {
+            "fastest": budget.runtime_violation,
+            "float32": budget.latency_violation,
+        }
+        for precision, violation in may_mend.items():
+            if precision in self.space.precisions and all(violation(each) > 0 for each in found):
                 found += filter(None, [self._candidate(Setting(precision=precision))])
-        # A precision must be clearly faster to be worth its error.
-        return min(found, key=lambda each: max(budget.latency_violation(each), 0) + 0.5 * math.sqrt(each.error))
+        # A precision must be clearly cheaper to be worth its error.
+        return min(found, key=lambda each: max(budget.runtime_violation(each), 0) + 0.5 * math.sqrt(each.error))
 
     def _combine_with_incumbent(
         self, dimension: Dimension, start: Candidate, budget: Budget, may_back_off: bool
@@ -142,7 +151,7 @@ class CoordinateSearch:
         """Return how far it is over the budget in a way that fewer bits cannot mend."""
         can_drop_bits = self.space.few_bits and candidate.setting.bits > _MIN_BITS
         size_violation = -math.inf if can_drop_bits else budget.size_violation(candidate)
-        return max(budget.latency_violation(candidate), size_violation)
+        return max(budget.runtime_violation(candidate), size_violation)
 
     def _line_search(
         self, origin: Reductions, dimension: Dimension, start: Candidate, budget: Budget, share: float = 1
@@ -152,11 +161,13 @@ class CoordinateSearch:
         if violation <= 0:
             self._descend(origin, dimension, start, budget)
             return
-        slope_key = (dimension, budget.latency_violation(start) > 0)
+        slope_key = (dimension, budget.latency_violation(start) > 0, budget.ram_violation(start) > 0)
         reduction = violation / self._slopes.get(slope_key, 1)
-        for _ in range(_MAX_ITERATIONS):
+        for iteration in range(_MAX_RAM_ITERATIONS):
             reduction = _clamp_reduction(reduction)
             incumbent = self._incumbent(budget)
+            if iteration >= _MAX_ITERATIONS and budget.ram_violation(incumbent) <= 0:
+                return
             found = self._reduced(start, {**origin, dimension: reduction}, budget)
             if found is None:
                 reduction /= 2
@@ -207,7 +218,7 @@ class CoordinateSearch:
         return found
 
     def _raise_precision(self, budget: Budget) -> None:
-        """Spend the latency and size that are left on more precise arithmetic, until a file is accurate enough."""
+        """Spend what is left of the limits on more precise arithmetic, until a file is accurate enough."""
         incumbent = self._incumbent(budget)
         setting, precisions = incumbent.setting, self.space.precisions
         is_compressed = setting.bits < 8 or setting.structure != Structure()

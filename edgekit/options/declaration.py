@@ -28,6 +28,10 @@ class Option:
     python_only: bool = False
 
 
+class DefaultText(str):
+    """A default that a job can tell from the same text given by the user, as other options may change it."""
+
+
 @dataclass(frozen=True)
 class DeclaredOption:
     parameter: inspect.Parameter

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
-from edgekit.options.declaration import Option
+from edgekit.options.declaration import DefaultText, Option
 from edgekit.options.shared import (
+    AcceleratorName,
     ExportFolder,
     Formats,
     Metric,
@@ -34,10 +35,18 @@ Model = Annotated[
 Calib = Annotated[Any, data_option("Samples to calibrate on. They need no labels.")]
 Fast = Annotated[bool, Option("Calibrate quickly, on few samples.")]
 Nms = Annotated[bool | None, Option("Put a detector's decoding and non-maximum suppression inside the files.")]
+InputType = Annotated[
+    str | None, Option("The inputs' type: float32, uint8 (raw pixels) or int8.", shown_default="float32")
+]
+OutputType = Annotated[str | None, Option("The outputs' type: float32 or int8.", shown_default="float32")]
+MaxRam = Annotated[
+    Quantity | None, Option("The arena's size, such as 256kB: in TFLite Micro, or of native code or wasm.", str)
+]
 MetricFunction = Annotated[
     Metric | None,
     Option("Scores a model in points, higher being better. `max_drop` is then in these points.", python_only=True),
 ]
+_ONNX_BY_DEFAULT = DefaultText("onnx")
 
 
 @dataclass(frozen=True)
@@ -53,11 +62,9 @@ class QuantizationOptions:
         str | None, Option("How weights are stored: float16, intN, codebook-N, gmm-N, mixed-N, pq, binary or dense.")
     ] = None
     strict: Strict = None
-    accelerator: Annotated[str | None, Option("Keep to the limits of this accelerator. It implies --strict.")] = None
-    input: Annotated[
-        str | None, Option("The inputs' type: float32, uint8 (raw pixels) or int8.", shown_default="float32")
-    ] = None
-    output: Annotated[str | None, Option("The outputs' type: float32 or int8.", shown_default="float32")] = None
+    accelerator: AcceleratorName = None
+    input: InputType = None
+    output: OutputType = None
     max_drop: Annotated[
         float | None, Option("Keep more layers in float until the task's metric loses at most these points.")
     ] = None
@@ -97,6 +104,7 @@ class ExportOptions:
     recipe: RecipeFile = None
     fast: Fast = False
     nms: Nms = None
+    max_ram: MaxRam = None
     target: TargetName = "local"
     quantization: QuantizationOptions
     source: SourceOptions
@@ -110,6 +118,7 @@ class BudgetOptions:
     max_drop: Annotated[float | None, Option("The points that the task's metric may lose.", shown_default="5")] = None
     max_size: Annotated[Quantity | None, Option("The file's size, such as 2MB.", str)] = None
     max_latency: Annotated[Quantity | None, Option("The latency on one thread, such as 1.5ms.", str)] = None
+    max_ram: MaxRam = None
     goal: Annotated[
         str | None,
         Option(
@@ -121,13 +130,25 @@ class BudgetOptions:
 
 
 @dataclass(frozen=True)
+class IntegerOptions:
+    """The options of quantization that `optimize` does not choose. Each overrides the recipe's key of its name."""
+
+    title: ClassVar[str] = "Quantization"
+
+    strict: Strict = None
+    accelerator: AcceleratorName = None
+    input: InputType = None
+    output: OutputType = None
+
+
+@dataclass(frozen=True)
 class OptimizeOptions:
-    """Find the best file within budgets for accuracy, size and latency. After a kill, the same command goes on."""
+    """Find the best file within budgets for accuracy, size, latency and RAM. After a kill, the same command goes on."""
 
     model: Model
     calib: Calib
     out: ExportFolder = "build"
-    to: OneFormat = "onnx"
+    to: OneFormat = _ONNX_BY_DEFAULT
     _: KW_ONLY
     train: Annotated[Any, data_option("Samples to fine-tune pruned and factorized models on.")] = None
     val: Val = None
@@ -138,4 +159,5 @@ class OptimizeOptions:
     nms: Nms = None
     target: TargetName = "local"
     budgets: BudgetOptions
+    quantization: IntegerOptions
     source: SourceOptions

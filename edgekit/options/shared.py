@@ -39,6 +39,13 @@ ExportFolder = Annotated[PathLike, out_option("The folder for the files and the 
 Formats = Annotated[Names | None, Option("Any of onnx, tflite, native and wasm.", str, shown_default="onnx,tflite")]
 OneFormat = Annotated[Names, Option("One of onnx, tflite, native and wasm.", str)]
 Strict = Annotated[bool | None, Option("Compute every layer in int8, and refuse an operator that has no int8 kernel.")]
+AcceleratorName = Annotated[
+    str | None,
+    Option(
+        "Keep to the limits of this accelerator, such as tflite-micro or ethos-u. It implies --strict and its format.",
+        metavar="NAME",
+    ),
+]
 RecipeFile = Annotated["PathLike | Recipe | None", Option("A TOML recipe. Options given here override it.", Path)]
 TargetName = Annotated[str, Option("Where files run: local, ssh://HOST, adb://SERIAL[?delegate=gpu] or qemu:CPU.")]
 Timeout = Annotated[float | None, Option("Seconds that the target may take over one request.")]

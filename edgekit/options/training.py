@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar
 from edgekit.files import PathLike
 from edgekit.options.declaration import Option
 from edgekit.options.shared import (
+    AcceleratorName,
     Formats,
     InputShapes,
     Labels,
@@ -51,6 +52,7 @@ class QatOptions:
 
     to: Formats = None
     strict: Strict = None
+    accelerator: AcceleratorName = None
     recipe: RecipeFile = None
 
 

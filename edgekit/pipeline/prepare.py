@@ -16,6 +16,7 @@ from edgekit.options.shared import Metric
 from edgekit.pipeline.calibrate import NEEDS_SAMPLES
 from edgekit.pipeline.capture import Captured, HostBuild, capture, decide_task, with_task
 from edgekit.pipeline.datasets import check_like_calibration
+from edgekit.pipeline.formats import check_formats_fit
 from edgekit.pipeline.labelled_data import open_labelled
 from edgekit.pipeline.native_choices import host_to_build_for
 from edgekit.pipeline.open_sizes import with_open_sizes
@@ -69,6 +70,7 @@ class Prepared:
 def check_recipe(recipe: Recipe, has_samples: bool = True, has_metric: bool = False) -> None:
     """Refuse options that contradict each other, before any work is done."""
     check_storage(recipe.storage, recipe.precision)
+    check_formats_fit(recipe)
     if not has_samples and (recipe.strict or "int8" in (recipe.input, recipe.output)) and recipe.precision == "int8":
         raise InputError(NEEDS_SAMPLES)
     if recipe.precision != "int8" and (recipe.strict or "int8" in (recipe.input, recipe.output)):

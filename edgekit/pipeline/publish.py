@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import get_args
 
 from edgekit.data import Preprocessing, read_labels
-from edgekit.exporters import MODEL_FILES, write_package, written_names
+from edgekit.exporters import MODEL_FILES, firmware, write_package, written_names
 from edgekit.exporters.systems import SYSTEMS
 from edgekit.files import write_text
-from edgekit.manifest import Format, Manifest, SystemName
+from edgekit.manifest import Format, Manifest
 from edgekit.output import OutputFolder
 from edgekit.output.texts import labels_text, preprocessing_text
 from edgekit.pipeline.build import Built
@@ -20,8 +20,10 @@ from edgekit.recipe import Recipe
 from edgekit.report.write import REPORT_FILES, write_report_files
 from edgekit.results.report import Report
 from edgekit.runtimes.load import read_manifest
+from edgekit.runtimes.micro import has_micro
 from edgekit.standalone import render_run_script
 from edgekit.standalone.views import DECODER_FILE
+from edgekit.units import format_size
 
 _OF_FORMAT = {
     format: [*dict.fromkeys(name for os in SYSTEMS for name in written_names(format, os))]
@@ -31,27 +33,27 @@ _EARLIER = "earlier-export/"
 """Holds an earlier export's files of a format that has now failed."""
 _ALWAYS_WRITTEN = ("run.py", "recipe.toml", *REPORT_FILES)
 _SIDECARS = ("labels.txt", "preprocessing.json", DECODER_FILE)
-EXPORT_FILES = (*chain(*_OF_FORMAT.values()), _EARLIER, *_SIDECARS, *_ALWAYS_WRITTEN)
+EXPORT_FILES = (*chain(*_OF_FORMAT.values()), firmware.FOLDER, _EARLIER, *_SIDECARS, *_ALWAYS_WRITTEN)
 """All that an export can write. Those of an earlier export that it does not write again are stale."""
 
 
 def claim_export(
     folder: OutputFolder,
-    formats: Sequence[Format],
+    recipe: Recipe,
     labels: list[str] | None,
     preprocessing: Preprocessing | None,
     decoder_file: Path | None = None,
     rewritten: Collection[str] = (),
-    *,
-    os: SystemName | None = None,
 ) -> OutputFolder:
     """Refuse, before any work, unless the export's files can be written. Return the folder to write through.
 
     An earlier export's recipe, labels and preprocessing can be inputs, and then stay as they are. That is refused for
     those that would no longer fit the files, or that the job's result needs `rewritten`.
     """
-    names = [*(name for format in formats for name in written_names(format, os or this_system())), *_ALWAYS_WRITTEN]
-    names.append(_EARLIER)
+    names = [name for format in recipe.to for name in written_names(format, recipe.os or this_system())]
+    names += [*_ALWAYS_WRITTEN, _EARLIER]
+    if "tflite" in recipe.to and recipe.is_for_micro:
+        names.append(firmware.FOLDER)
     if labels:
         names.append("labels.txt")
     if preprocessing:
@@ -88,6 +90,8 @@ def publish(
     scratch = files[0].path.parent
     for built in files:
         packaged(built)
+        if built.format == "tflite" and recipe.is_for_micro:
+            report = report.with_findings(notes=_write_firmware(built.path, report))
     failed = [format for format in recipe.to if format not in {built.format for built in files}]
     report = report.with_findings(notes=[note for format in failed for note in _set_aside(format, folder, scratch)])
     plans = {built.format: built.plan for built in files if built.plan}
@@ -105,6 +109,18 @@ def publish(
     report = report.with_findings(notes=notes)
     write_report_files(report, scratch)
     return report
+
+
+def _write_firmware(path: Path, report: Report) -> list[str]:
+    """Write the sources for TFLite Micro, unless it is known not to run the file. Return notes."""
+    (file,), manifest = (each for each in report.files if each.name == path.name), read_manifest(path)
+    may_run = not file.micro.is_wrong if file.micro else not (has_micro() or manifest.open_sizes)
+    if not may_run:
+        return []
+    if file.size_bytes > firmware.MAX_FILE_BYTES:
+        return [f"{file.name} is over {format_size(firmware.MAX_FILE_BYTES)}, so it was not written as a C array"]
+    firmware.write_firmware(path, manifest, file.arena_bytes)
+    return []
 
 
 def _set_aside(format: Format, folder: OutputFolder, scratch: Path) -> list[str]:

@@ -9,6 +9,7 @@ from edgekit.pipeline.build import Built
 from edgekit.pipeline.compare import Compared, Reference, compare
 from edgekit.pipeline.file_model import file_inputs
 from edgekit.pipeline.files import describe_file
+from edgekit.pipeline.microcontroller import check_for_microcontroller
 from edgekit.pipeline.other_sizes import measure_at_other_sizes
 from edgekit.pipeline.prepare import Prepared
 from edgekit.pipeline.timing import time_files
@@ -39,6 +40,7 @@ def verify(
     compared = _compare(prepared, files, prepared.test_data if test_data is None else test_data, reference)
     at_other_sizes = measure_at_other_sizes(prepared, files)
     timings = time_files(prepared, files)
+    few_samples = prepared.splits.test if reference is None or test_data is None else test_data
     file_reports, failures, notes = list[FileReport](), list[str](), list[str]()
     for built in files:
         name = built.path.name
@@ -47,9 +49,10 @@ def verify(
         metric_failures, metric_notes = _judge_by_metric(prepared, built)
         own_failures = _accuracy_failures(prepared, built, compared, restructured) + metric_failures
         own_failures += _failures_at_other_sizes(prepared, built, at_other_sizes)
-        file_reports.append(file)
-        failures += own_failures + (_worst_layers(file) if own_failures else [])
-        notes += metric_notes + _build_notes(prepared, built)
+        checked = check_for_microcontroller(file, built.path, built.recipe, few_samples, prepared.device)
+        file_reports.append(checked.file)
+        failures += own_failures + (_worst_layers(file) if own_failures else []) + checked.failures
+        notes += metric_notes + _build_notes(prepared, built) + checked.notes
 
     measured = {"accuracy": compared.reference, "profile": timings.fastest_baseline}
     file_task = prepared.captured.file_task
@@ -59,6 +62,7 @@ def verify(
         task=file_task.spec if file_task else None,
         target=prepared.device.name,
         cpu=prepared.device.cpu(),
+        accelerator=prepared.recipe.accelerator,
         reference=prepared.model.describe().model_copy(update=measured),
         files=file_reports,
         baselines=timings.baselines,

@@ -120,7 +120,8 @@ def trade_off_curves(trade_off: TradeOff) -> list[Curve]:
 
 def _curve(trade_off: TradeOff, cost: str, limit: float | None) -> Curve:
     latency = "estimated latency" if any(each.latency_is_estimate for each in trade_off.candidates) else "latency"
-    title, unit = {"size_bytes": ("size (MB)", 1e6), "latency_ms": (f"{latency} (ms)", 1)}[cost]
+    axes = {"size_bytes": (_SIZE, 1e6), "latency_ms": (f"{latency} (ms)", 1), "arena_bytes": ("arena (kB)", 1e3)}
+    title, unit = axes[cost]
 
     def point(candidate: Candidate) -> Point:
         chosen = candidate is trade_off.candidates[trade_off.chosen]

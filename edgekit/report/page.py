@@ -8,7 +8,7 @@ from pathlib import Path
 import jinja2
 from PIL import Image, ImageOps
 
-from edgekit.report import charts, tables
+from edgekit.report import charts, microcontroller, tables
 from edgekit.report.verdict import verdict_of
 from edgekit.results.report import Report
 
@@ -24,9 +24,8 @@ def render_page(report: Report) -> str:
         lstrip_blocks=True,
     )
     page = templates.get_template("page.html.jinja")
-    return page.render(
-        report=report, verdict=verdict_of(report), tables=tables, charts=charts, thumbnail=functools.cache(_thumbnail)
-    )
+    views = {"tables": tables, "charts": charts, "microcontroller": microcontroller}
+    return page.render(report=report, verdict=verdict_of(report), thumbnail=functools.cache(_thumbnail), **views)
 
 
 def _thumbnail(sample: str) -> str | None:

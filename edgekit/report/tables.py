@@ -41,7 +41,7 @@ def _percent(value: float) -> str:
     return f"{value:.1f}%"
 
 
-def _column(field: str, show: Callable[[Any], str]) -> Column:
+def column(field: str, show: Callable[[Any], str]) -> Column:
     """Show a field of a file, such as `accuracy.top1`. The cell is empty where it or its parent is None."""
 
     def cell(file: FileReport) -> str:
@@ -52,8 +52,8 @@ def _column(field: str, show: Callable[[Any], str]) -> Column:
     return cell
 
 
-def _int8_share(share: float) -> str:
-    """Only a file with no float work shows 100%."""
+def whole_share(share: float) -> str:
+    """Only a share with nothing missing shows 100%."""
     return f"{min(share, 0.99) if share < 1 else 1:.0%}"
 
 
@@ -85,30 +85,30 @@ def _throughput(profile: Profile) -> str:
 
 
 _FILE_COLUMNS: dict[str, Column] = {
-    "int8 share": _column("int8_share", _int8_share),
+    "int8 share": column("int8_share", whole_share),
     "size": lambda file: format_size(file.size_bytes) if file.size_bytes else "",
-    "top-1": _column("accuracy.top1", _percent),
-    "agreement": _column("accuracy.agreement", _percent),
-    "KL": _column("accuracy.kl", "{:.4f}".format),
-    "drop": _column("accuracy", _drop),
-    "SNR": _column("accuracy", _worst_snr),
+    "top-1": column("accuracy.top1", _percent),
+    "agreement": column("accuracy.agreement", _percent),
+    "KL": column("accuracy.kl", "{:.4f}".format),
+    "drop": column("accuracy", _drop),
+    "SNR": column("accuracy", _worst_snr),
 }
 _SPEED_COLUMNS: dict[str, Column] = {
-    "runtime": _column("profile.runtime", str),
-    "latency": _column("profile.median_ms", format_duration),
-    "latency\n(estimated)": _column("profile.estimate", lambda each: format_duration(each.ms) if each.ms else ""),
-    "cycles\n(estimated)": _column("profile.estimate", lambda each: format_millions(each.cycles)),
-    "instructions\n(emulated)": _column("profile.instructions", format_millions),
-    "speed-up": _column("profile.speedup", _speedup),
-    "over": _column("profile.speedup", attrgetter("over")),
+    "runtime": column("profile.runtime", str),
+    "latency": column("profile.median_ms", format_duration),
+    "latency\n(estimated)": column("profile.estimate", lambda each: format_duration(each.ms) if each.ms else ""),
+    "cycles\n(estimated)": column("profile.estimate", lambda each: format_millions(each.cycles)),
+    "instructions\n(emulated)": column("profile.instructions", format_millions),
+    "speed-up": column("profile.speedup", _speedup),
+    "over": column("profile.speedup", attrgetter("over")),
 }
 _TIMING_DETAIL_COLUMNS: dict[str, Column] = {
-    "load": _column("profile.load_ms", format_duration),
-    "first run": _column("profile.first_run_ms", format_duration),
-    "p90": _column("profile.p90_ms", format_duration),
-    "p99": _column("profile.p99_ms", format_duration),
-    "memory": _column("profile.peak_memory_bytes", format_size),
-    "runs/s on\nthreads": _column("profile", _throughput),
+    "load": column("profile.load_ms", format_duration),
+    "first run": column("profile.first_run_ms", format_duration),
+    "p90": column("profile.p90_ms", format_duration),
+    "p99": column("profile.p99_ms", format_duration),
+    "memory": column("profile.peak_memory_bytes", format_size),
+    "runs/s on\nthreads": column("profile", _throughput),
 }
 
 
@@ -117,7 +117,7 @@ def _without_empty_columns(rows: Sequence[Mapping[str, str]], text_columns: int 
     return TextTable(headings, [[row[heading] for heading in headings] for row in rows], text_columns)
 
 
-def _file_table(files: Iterable[FileReport], columns: Mapping[str, Column], text_columns: int = 1) -> TextTable:
+def file_table(files: Iterable[FileReport], columns: Mapping[str, Column], text_columns: int = 1) -> TextTable:
     rows = [{"file": file.name} | {heading: cell(file) for heading, cell in columns.items()} for file in files]
     return _without_empty_columns(rows, text_columns)
 
@@ -127,7 +127,7 @@ def all_files(report: Report) -> list[FileReport]:
 
 
 def size_and_accuracy(report: Report) -> TextTable:
-    return _file_table(all_files(report), _FILE_COLUMNS)
+    return file_table(all_files(report), _FILE_COLUMNS)
 
 
 def task_metrics(report: Report) -> list[TextTable]:
@@ -199,7 +199,7 @@ def speed(report: Report) -> TextTable:
     if not baselines and report.reference and report.reference.profile:
         # A report of version 0.1.0 kept only the fastest float file's profile.
         baselines = [report.reference.model_copy(update={"name": "float file"})]
-    return _file_table([file for file in [*baselines, *report.files] if file.profile], _SPEED_COLUMNS, text_columns=2)
+    return file_table([file for file in [*baselines, *report.files] if file.profile], _SPEED_COLUMNS, text_columns=2)
 
 
 def layer_costs(profile: Profile) -> list[LayerCost]:
@@ -212,7 +212,7 @@ def layer_costs(profile: Profile) -> list[LayerCost]:
 
 def timing_details(report: Report) -> TextTable:
     timed = [file for file in report.files if file.profile and not file.profile.emulated]
-    return _file_table(timed, _TIMING_DETAIL_COLUMNS)
+    return file_table(timed, _TIMING_DETAIL_COLUMNS)
 
 
 def _candidate_cells(candidate: Candidate) -> dict[str, str]:
@@ -220,6 +220,7 @@ def _candidate_cells(candidate: Candidate) -> dict[str, str]:
     latency = "estimated latency" if candidate.latency_is_estimate else "latency"
     return {
         "size": format_size(candidate.size_bytes),
+        "arena": "" if candidate.arena_bytes is None else format_size(candidate.arena_bytes),
         latency: "" if candidate.latency_ms is None else format_duration(candidate.latency_ms),
         "error": f"{candidate.error:.2g}",
         "expected drop": "failed" if candidate.faults else drop,
@@ -294,7 +295,7 @@ def _task_sentence(report: Report) -> str:
     return sentence
 
 
-def _grouped(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
+def grouped(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
     groups = defaultdict(list)
     for key, member in dict.fromkeys(pairs):
         groups[key].append(member)
@@ -303,13 +304,13 @@ def _grouped(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
 
 def float_layers(file: FileReport) -> dict[str, list[str]]:
     """Return the modules that are kept in float, by reason."""
-    return _grouped((layer.reason, layer.module) for layer in file.layers if layer.precision == "float32")
+    return grouped((layer.reason, layer.module) for layer in file.layers if layer.precision == "float32")
 
 
 def slow_operators(file: FileReport) -> dict[str, list[str]]:
     """Return the modules off the fast path, by operator and reason, without those kept in float on purpose."""
     planned = {module for modules in float_layers(file).values() for module in modules}
-    return _grouped(
+    return grouped(
         (f"{slow.operator} {slow.reason}", slow.module)
         for slow in (file.profile.slow_operators if file.profile else [])
         if slow.module not in planned or "float" not in slow.reason
@@ -321,5 +322,5 @@ def notes(report: Report) -> list[str]:
     box_counts = [file.accuracy.boxes for file in report.files if file.accuracy and file.accuracy.boxes]
     if box_counts and not box_counts[0].expected:
         lines.append("the float model finds no box on these samples, so they say little: give photos with its objects")
-    warnings = _grouped((text, file.name) for file in report.files if file.profile for text in file.profile.warnings)
+    warnings = grouped((text, file.name) for file in report.files if file.profile for text in file.profile.warnings)
     return [*lines, *(f"{', '.join(names)}: {text}" for text, names in warnings.items())]

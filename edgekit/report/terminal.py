@@ -10,7 +10,7 @@ from rich.text import Text
 
 from edgekit.console import PrintableConsole
 from edgekit.manifest import Port
-from edgekit.report import tables
+from edgekit.report import microcontroller, tables
 from edgekit.report.tables import TextTable
 from edgekit.report.verdict import verdict_of
 from edgekit.report.widgets import DrawnTable, plain, properties, some_names
@@ -52,13 +52,14 @@ def _of_report(report: Report) -> Iterator[RenderableType]:
     # Where accuracy is the subject, the details of timing are left to the page and the JSON.
     is_profile = not any(file.accuracy for file in report.files)
     shown = [tables.size_and_accuracy(report), *tables.task_metrics(report), tables.speed(report)]
+    shown.append(microcontroller.table(report))
     if report.trade_off:
         shown.append(tables.candidates(report.trade_off, every=False))
     if is_profile:
         shown.append(tables.timing_details(report))
         shown += [_layer_costs(file.name, file.profile) for file in report.files if file.profile]
     yield from (DrawnTable(table) for table in shown if table.rows)
-    yield from (plain(line, "dim") for line in tables.legend(report))
+    yield from (plain(line, "dim") for line in [*tables.legend(report), *microcontroller.legend(report)])
 
     for file in report.files:
         if file.accuracy and (commonest := [each for each in file.accuracy.confusions[:3] if each.count > 1]):
@@ -70,6 +71,8 @@ def _of_report(report: Report) -> Iterator[RenderableType]:
         for finding, modules in tables.slow_operators(file).items():
             names_all = is_profile and file.profile and tables.layer_costs(file.profile)
             yield plain(f"{file.name}: {finding}: {', '.join(modules) if names_all else some_names(modules)}", "yellow")
+        for finding, modules in microcontroller.cpu_operators(file).items():
+            yield plain(f"{file.name}: {finding}: {some_names(modules)}", "yellow")
 
 
 def _layer_costs(file_name: str, profile: Profile) -> TextTable:

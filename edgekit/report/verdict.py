@@ -54,6 +54,9 @@ def _of_report(report: Report) -> Verdict:
         trade_off = report.trade_off
         if trade_off and trade_off.max_latency_ms and trade_off.candidates[trade_off.chosen].latency_is_estimate:
             sentence += ", though its latency is an estimate"
+        npu = report.files[0].npu
+        if report.accelerator == "ethos-u" and npu and npu.cpu_operators:
+            sentence += f", but the NPU leaves {len(npu.cpu_operators)} of its {npu.operators} operators to the CPU"
         return Verdict("PASSED", [sentence])
 
     profiles = {file.name: file.profile for file in report.files if file.profile}

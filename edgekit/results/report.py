@@ -6,6 +6,7 @@ from pydantic import BaseModel, Field
 
 from edgekit.manifest import TaskSpec
 from edgekit.results.accuracy import Accuracy
+from edgekit.results.microcontroller import MicroCheck, NpuCheck
 from edgekit.results.profile import Cpu, Profile
 from edgekit.results.result import Result
 from edgekit.results.tradeoff import TradeOff
@@ -37,6 +38,10 @@ class FileReport(BaseModel):
     layers: list[LayerError] = []
     """Each module's precision, and its share of the error."""
     profile: Profile | None = None
+    arena_bytes: int | None = None
+    """The working memory on one thread, which `--max-ram` limits: in TFLite Micro, or of compiled code."""
+    micro: MicroCheck | None = None
+    npu: NpuCheck | None = None
 
 
 class Report(Result):
@@ -49,6 +54,8 @@ class Report(Result):
     target: str = "local"
     cpu: Cpu | None = None
     """The target's CPU."""
+    accelerator: str | None = None
+    """The profile whose limits the files keep to."""
     reference: FileReport | None = None
     """The source model. Its `profile` is that of the fastest of the `baselines`."""
     files: list[FileReport] = Field(default_factory=list)

@@ -26,6 +26,8 @@ class Structure(BaseModel):
     """The images' shorter side, if not the model's own."""
     macs: float = 0
     """The share that is removed with channels."""
+    channels: float = 0
+    """The share that every layer loses."""
     rank_error: float = 0
     sparsity: float = 0
     steps: int = 0
@@ -51,6 +53,8 @@ class Setting(BaseModel):
             parts.append(f"{structure.side} px")
         if structure.macs:
             parts.append(f"{structure.macs:.0%} fewer MACs")
+        if structure.channels:
+            parts.append(f"{structure.channels:.0%} fewer channels")
         if structure.rank_error:
             parts.append(f"ranks within {structure.rank_error:g}")
         if structure.sparsity:
@@ -68,6 +72,8 @@ class Candidate(BaseModel):
     latency_ms: float | None = None
     latency_is_estimate: bool = False
     """Whether it is an emulated core's estimated cycles at a given clock rate, and was not timed."""
+    arena_bytes: int | None = None
+    """Measured only where it has a budget."""
     error: float
     """KL to the original for a classifier, the estimated drop for another task, and else noise over signal power."""
     drop: float | None = None
@@ -86,6 +92,7 @@ class TradeOff(BaseModel):
     max_drop: float | None = None
     max_size_bytes: float | None = None
     max_latency_ms: float | None = None
+    max_ram_bytes: float | None = None
     candidates: list[Candidate]
     """In the order they were tried."""
     chosen: int
@@ -93,7 +100,11 @@ class TradeOff(BaseModel):
     @property
     def costs(self) -> dict[str, float | None]:
         """The candidates' fields that a budget or the goal is about, with their limits."""
-        limits = {"size_bytes": self.max_size_bytes, "latency_ms": self.max_latency_ms}
+        limits = {
+            "size_bytes": self.max_size_bytes,
+            "latency_ms": self.max_latency_ms,
+            "arena_bytes": self.max_ram_bytes,
+        }
         return {name: limit for name, limit in limits.items() if limit or name.startswith(self.goal)}
 
     def pareto_front(self, cost: str) -> list[Candidate]:

@@ -41,7 +41,8 @@ class WasmSession(CompiledSession):
         if uses_relaxed:
             self._exports = relaxed.exports(store)
         self.runtime += ", relaxed SIMD" if uses_relaxed else ", plain SIMD"
-        self._arena = self._allocate(self._function("arena_size")(1))
+        self.arena_bytes: int = self._function("arena_size")(1)
+        self._arena = self._allocate(self.arena_bytes)
         self._arena_end = self._free
 
     @staticmethod

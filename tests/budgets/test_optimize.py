@@ -172,6 +172,9 @@ def test_with_only_a_metric_and_a_drop_the_file_gets_smaller(tmp_path, monkeypat
         ({"max_drop": 1, "goal": "beauty"}, "the goal is"),
         ({"max_size": "2 floppies"}, "--max-size"),
         ({"max_size": "1MB", "to": "onnx,tflite"}, "one format"),
+        ({"max_ram": "1MB", "to": "onnx"}, "ONNX Runtime lacks"),
+        ({"max_size": "1MB", "accelerator": "ethos-u", "to": "onnx"}, "give --to tflite"),
+        ({"max_size": "1MB", "accelerator": "abacus"}, "unknown accelerator"),
         ({"max_size": "1MB", "to": "coreml"}, "coreml"),
         ({"max_size": "1MB", "min_input_size": 8}, "needs images"),
         ({"max_size": "1MB", "train": X[:50, :, :8]}, "shape"),
@@ -182,6 +185,23 @@ def test_bad_input_is_refused_before_anything_is_written(tmp_path, options, mess
     with pytest.raises(edgekit.InputError, match=message):
         edgekit.optimize(model(), CALIB, tmp_path / "out", **options)
     assert not (tmp_path / "out").exists()
+
+
+def test_fewer_channels_bring_the_arena_within_its_budget(tmp_path, monkeypatch):
+    runtime = pytest.importorskip("tflite_micro").runtime
+    np.save(tmp_path / "calib.npy", CALIB[:100])
+    optimize = edgekit.optimize
+    monkeypatch.setattr(edgekit, "optimize", lambda **options: optimize(**options | {"model": model()}))
+    options = ["--accelerator=tflite-micro", "--input=int8", "--max-ram=8.1kB", "--max-drop=50", "--fast", "--json"]
+    arguments = ["optimize", "digits", "--calib", f"{tmp_path}/calib.npy", "-o", f"{tmp_path}/out", *options]
+    report = Report.model_validate_json(CliRunner().invoke(create_app(), arguments, catch_exceptions=False).stdout)
+
+    first, chosen = (report.trade_off.candidates[index] for index in (0, report.trade_off.chosen))
+    assert report.ok and chosen.setting.structure.channels > 0
+    assert first.arena_bytes > 8100 >= chosen.arena_bytes == report.files[0].arena_bytes
+    runtime.Interpreter.from_file(str(tmp_path / "out/model.tflite"), arena_size=8100)
+    assert (tmp_path / "out/microcontroller/model_data.c").exists()
+    assert "Error against arena (kB)" in (tmp_path / "out/report.html").read_text("utf-8")
 
 
 def test_a_drop_means_nothing_for_a_model_without_classes(tmp_path):

@@ -32,10 +32,12 @@ class FakeEvaluator:
             raise OutOfTime
         self.asked.append(setting)
         made, harm, exact = setting.structure, self.harm, setting.precision == "exact"
-        area, width = ((made.side or 224) / 224) ** 2, (1 - made.macs) * (1 - made.rank_error / 2)
+        area = ((made.side or 224) / 224) ** 2
+        width = (1 - made.macs) * (1 - made.rank_error / 2) * (1 - made.channels) ** 2
         weights = round(1e6 * width * (1 - made.sparsity))
         size = 50_000 + weights * (32 if exact else setting.bits) / 8 + 125_000 * width * bool(made.sparsity)
         pruned = harm["macs"] * made.macs**2 + harm["sparsity"] * made.sparsity**4 + harm["rank"] * made.rank_error**2
+        pruned += harm["macs"] * made.channels**2
         error = pruned / (1 + made.steps / 100) + harm["side"] * (1 - area) ** 2
         error += harm["arithmetic"] * ARITHMETIC[setting.precision] + harm["bits"] * 4**-setting.bits * (not exact)
         slower = {"fastest": 0.95, "default": 1}.get(setting.precision, 1.5)
@@ -43,6 +45,7 @@ class FakeEvaluator:
             setting=setting,
             size_bytes=round(size),
             latency_ms=10 * area * width**0.7 * slower,
+            arena_bytes=round(20_000 + 400_000 * area * (1 - made.channels) * (1 if slower < 1 else 1.2)),
             error=error,
             drop=20 * error,
             weights=weights,
@@ -128,6 +131,24 @@ def test_any_reachable_budget_is_reached_in_few_candidates(seed):
     best, search = run_search(budget, space=[ONNX, RESIZING][seed % 2], evaluate=FakeEvaluator(**harm))
     assert budget.meets_costs(best)
     assert len(search.candidates) <= 45
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_budget_for_ram_is_reached_beside_the_others(seed):
+    random = np.random.default_rng(seed)
+    harm = {name: 10 ** random.uniform(-2, 1) for name in ("macs", "sparsity", "rank", "side")}
+    size, latency = random.choice([None, random.uniform(2e5, 1e6)]), random.choice([None, random.uniform(3.5, 11)])
+    budget = Budget(1000, size, latency, ram_bytes=random.uniform(8e4, 5e5))
+    best, search = run_search(budget, space=[ONNX, RESIZING][seed % 2], evaluate=FakeEvaluator(**harm))
+    assert best.arena_bytes <= budget.ram_bytes and budget.meets_costs(best)
+    assert len(search.candidates) <= 45
+
+
+def test_ram_is_first_saved_by_int8_and_then_by_smaller_images():
+    assert run_search(Budget(5, ram_bytes=450_000), space=RESIZING)[0].setting == Setting(precision="fastest")
+    best, _ = run_search(Budget(5, ram_bytes=260_000), space=RESIZING)
+    assert best.arena_bytes <= 260_000
+    assert best.setting.structure.side <= 176 and best.setting.structure.channels < 0.15
 
 
 def test_the_curve_holds_only_candidates_that_nothing_beats():

@@ -13,7 +13,7 @@ import pytest
 
 import edgekit
 from edgekit import InputError
-from edgekit.exporters import written_names
+from edgekit.exporters import firmware, written_names
 from edgekit.exporters.systems import SYSTEMS
 from edgekit.jobs import export as export_job
 from edgekit.output import OutputFolder, unrecorded
@@ -74,6 +74,8 @@ def test_a_file_of_the_users_is_not_replaced(name, net, data, full_export, refus
         (OUT / name).mkdir()
     (OUT / name / "mine" if name.endswith("/") else OUT / name).write_text("my own")
     options = {"labels": list("abc"), "preprocessing": full_export / "preprocessing.json"}
+    if name == firmware.FOLDER:
+        options |= {"precision": "int8", "strict": True}
     options["os"] = next((os for os in SYSTEMS if name in written_names("native", os)), None)
     Path("mine.py").write_text("def decode(output): ...")
     options["decode"] = "mine.py:decode"
