@@ -57,6 +57,7 @@ large weights into addends, to reorder K groups, and to form accumulation groups
     register tile       the mr pixels × nr output channels whose accumulators a conv keeps in registers
     pixel tile          the pixels whose sums a conv or the sparse kernel finishes together, before their epilogue
     panel               the packed weights of nr output channels
+    chunk               four vectors of few-bit weights, which are stored and decoded together
     K slice             a part of the K loop whose weights fit in the L1 cache
     channel tile        the unit in which threads can divide output channels: a conv's nr channels, or else a block
     row tile            the few rows of a feature map that exist at a time between fused kernels

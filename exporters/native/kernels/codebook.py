@@ -3,9 +3,8 @@
     weight[i] = entries[index[i]]
 
 The weights keep the order in which a kernel reads them. Four consecutive vectors of them are a *chunk*, which is stored
-in N half vectors. The layout is vertical, as in SIMD-BP128 (Lemire and Boytsov, Decoding billions of integers per
-second through vectorization, 2015): the four indices at one place of the four vectors are joined to 4N bits, whose
-bytes lie at that place of the stored vectors. For N = 3, with the lowest bit on the right:
+in N half vectors. The indices a, b, c and d at one place of the four vectors are joined to 4N bits, whose bytes lie at
+that same place of the stored vectors. For N = 3, with the lowest bit on the right:
 
     stored vector 0     c1 c0 b2 b1 b0 a2 a1 a0
     half a vector                   d2 d1 d0 c2      in the high nibbles, the same for the vectors' second halves
@@ -75,8 +74,8 @@ class Codebook:
         index_of_byte[self.entries.view(np.uint8)] = np.arange(len(self.entries))
         padded = np.frombuffer(weights + bytes(-len(weights) % self.chunk_weights), np.uint8)
         indices = index_of_byte[padded].reshape(-1, _CHUNK_VECTORS, self.vector_bytes)
-        joined = sum(indices[:, n] << (n * self.bits) for n in range(_CHUNK_VECTORS))
-        stored = [np.uint8(joined >> (8 * n)) for n in range(ceil(self.bits / 2))]
+        joined = reduce(np.bitwise_or, [indices[:, n] << (n * self.bits) for n in range(_CHUNK_VECTORS)])
+        stored = [(joined >> (8 * n)).astype(np.uint8) for n in range(ceil(self.bits / 2))]
         if self.bits % 2:
             first_half, second_half = np.split(stored[-1], 2, axis=1)
             stored[-1] = first_half | second_half << 4

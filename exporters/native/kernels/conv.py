@@ -80,8 +80,7 @@ class Conv(BlockedKernel):
         k_groups = find_k_groups(instruction, source, filter)
         # The order decides which K groups are summed in one int16, on the ISAs that do so.
         self.k_groups = k_groups.reordered(instruction.order_k_groups(k_groups.weights))
-        packed = instruction.pack_weights(self.k_groups.weights)
-        self.codebook = Codebook.find(filter, packed, isa.vector_bytes)
+        self.codebook = Codebook.find(filter, instruction.pack_weights(self.k_groups.weights), isa.vector_bytes)
         self._choose_tiling(self.microkernel.choose_tiling)
         self.window = RowWindow(stride=filter.stride[0], extent=filter.extent[0])
         self.weight_bytes = filter.weights_oihw.nbytes
@@ -114,7 +113,7 @@ class Conv(BlockedKernel):
         self.channel_tiles = ceil(len(self.target.blocks) / tiling.nr_blocks)
 
     def _can_decode_in_registers(self) -> bool:
-        """The K loop must take whole chunks, which those of a float layer and of a grouped conv do not."""
+        """The K loop must advance by whole chunks, and that of a float layer or of a grouped conv does not."""
         takes_whole_chunks = self.microkernel.instruction.is_integer and self.filter.groups == 1
         uses_weights_once = not is_open(self.target.pixels) and self.target.pixels <= self.tiling.mr
         return takes_whole_chunks and uses_weights_once and self.isa.vector_unit.look_up is not None

@@ -40,7 +40,8 @@ class Panels:
         self._instruction = microkernel.instruction
         self._pointer = context.set_weights(b"".join(stored))
         self._starts = np.cumsum([0, *map(len, stored)]).tolist()
-        is_evenly_spaced = len({len(panel) for panel in stored[:-1]}) <= 1 and len(stored[-1]) <= len(stored[0])
+        *sizes, last_size = map(len, stored)
+        is_evenly_spaced = len(set(sizes)) <= 1 and last_size <= len(stored[0])
         self._starts_table = None if is_evenly_spaced else context.add_table(self._starts, "int32")
 
     def fetch_panel(self, number: Int) -> Value:

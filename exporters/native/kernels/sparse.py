@@ -83,16 +83,15 @@ class SparseConv(BlockedKernel):
         self.tile_vectors = ceil(self.tile_pixels / isa.lanes)
 
         self.k_groups = find_k_groups(self.dot, source, filter)
-        is_nonzero = self.k_groups.weights.any(2)
+        is_nonzero = np.asarray(self.k_groups.weights.any(2))
         self.codebook = Codebook.find(filter, self.k_groups.weights[is_nonzero], _CODEBOOK_VECTOR_BYTES)
         row_bytes, decoded_bytes = self.tile_vectors * isa.vector_bytes, 0
         if self.codebook:  # a block's entries may start and end anywhere in a chunk
             most_entries = int(self.target.arrange(is_nonzero).sum((1, 2)).max())
             decoded_bytes = most_entries * self.dot.kr + 2 * self.codebook.chunk_weights
         # One row for each K group of the input, one for each output channel of a block, and then its decoded weights.
-        self.workspace = Buffer(
-            1, self.k_group_count + isa.lanes + ceil(decoded_bytes / row_bytes), row_bytes, "scratch"
-        )
+        workspace_rows = self.k_group_count + isa.lanes + ceil(decoded_bytes / row_bytes)
+        self.workspace = Buffer(1, workspace_rows, row_bytes, "scratch")
 
     def emit(self, context: KernelContext) -> None:
         code, source, lanes = context.code, self.source, self.isa.lanes
