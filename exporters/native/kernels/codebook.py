@@ -75,7 +75,7 @@ class Codebook:
         padded = np.frombuffer(weights + bytes(-len(weights) % self.chunk_weights), np.uint8)
         indices = index_of_byte[padded].reshape(-1, _CHUNK_VECTORS, self.vector_bytes)
         joined = reduce(np.bitwise_or, [indices[:, n] << (n * self.bits) for n in range(_CHUNK_VECTORS)])
-        stored = [(joined >> (8 * n)).astype(np.uint8) for n in range(ceil(self.bits / 2))]
+        stored: list[np.ndarray] = [(joined >> (8 * n)).astype(np.uint8) for n in range(ceil(self.bits / 2))]
         if self.bits % 2:
             first_half, second_half = np.split(stored[-1], 2, axis=1)
             stored[-1] = first_half | second_half << 4
