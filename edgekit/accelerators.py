@@ -26,6 +26,8 @@ class Accelerator:
     """A product's scale must exceed the product of its operands' scales."""
     missing_ops: frozenset[str] = frozenset()
     """The primitives that it cannot run. A `gather` that is a channel shuffle does not count: it is transposes."""
+    further_ops: frozenset[str] = frozenset()
+    """Those that it takes quantized, and the format's own runtime does not."""
     max_rank: int | None = None
     max_stride: int | None = None
     """Of a depthwise conv, and of a conv or a pooling that is padded or dilated."""
@@ -57,5 +59,10 @@ ACCELERATORS = {
         max_rank=4,
     ),
     # From `IQuantizeLayer` and `IDequantizeLayer` in NvInfer.h, and from onnx-tensorrt's table of operators.
-    "tensorrt": Accelerator("onnx", takes_open_sizes=True, needs_symmetric_activations=True),
+    "tensorrt": Accelerator(
+        "onnx",
+        takes_open_sizes=True,
+        needs_symmetric_activations=True,
+        further_ops=frozenset({"tanh", "maximum", "minimum"}),
+    ),
 }

@@ -10,6 +10,7 @@ In reading order:
     ptq.py            the entry: calibrate once, then quantize, measure and repair for each format
     quantizer.py      the stages for one format: plan, simulate, lower
     formats.py        the table of what each format's integer kernels can do, and what they cost
+    accelerator_limits.py  refuses a model that the recipe's accelerator cannot run
     calibration/      the distortion, and the statistics from which it is estimated
     equalization/     the activations' quantization parameters: equalization scales and clip ranges
     mixed_precision/  which nodes stay in float: a minimum cut for each Lagrange multiplier
@@ -25,6 +26,7 @@ output of the model. An *error* of a tensor, a node or a plan is the distortion 
 `edgekit.graph.qparams` has the arithmetic. Other packages use only the names below.
 """
 
+from edgekit.quantize.accelerator_limits import check_accelerator
 from edgekit.quantize.conversion import converted_graph, dequantized_graph
 from edgekit.quantize.executor import Executor, fake_quantize
 from edgekit.quantize.formats import suits_dynamic_quantization
@@ -45,6 +47,7 @@ __all__ = [
     "GraphCalibration",
     "QuantizedGraph",
     "calibrate_graph",
+    "check_accelerator",
     "check_storage",
     "converted_graph",
     "dequantized_graph",

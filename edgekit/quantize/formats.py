@@ -21,6 +21,8 @@ _DYNAMIC_CYCLES_PER_ELEMENT = 1.0
 MAX_MULTIPLIER = 2**7
 """Input scale / output scale. It lies one bit inside what XNNPACK takes."""
 _MULTIPLIER_UNDER_ONE = 0.99
+_MAX_INT16_ADDENDS = 2**16
+"""Of a mean. More could overflow its 32-bit sum, and Vela refuses them."""
 _INT16_SLOWDOWN = 2
 """A heuristic: an int16 kernel moves twice the bytes, and has half the lanes."""
 
@@ -132,6 +134,11 @@ class FormatRules:
             return True
         return self.quantizes_constant_arrays and node.kind is Kind.ELEMENTWISE
 
+    def has_int16_kernel(self, graph: Graph, node: Node) -> bool:
+        if node.op == "mean" and graph[node.inputs[0]].size > _MAX_INT16_ADDENDS * graph[node.output].size:
+            return False
+        return node.op in self.int16_ops
+
     def narrow_accumulator(self, graph: Graph, layer: Node) -> NarrowAccumulator | None:
         """Its limit costs precision, and speeds up only a layer that spends its time multiplying."""
         accumulator, weight = self.weight_limits.accumulator, graph[layer.inputs[1]]
@@ -174,6 +181,7 @@ class FormatRules:
         return replace(
             self,
             accelerator=accelerator,
+            int8_ops=self.int8_ops | accelerator.further_ops,
             strict_needs_dense_weights=True,
             packed_bits=self.packed_bits if accelerator.takes_int4 else (),
             has_float16_scales=False,

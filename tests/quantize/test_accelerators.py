@@ -23,6 +23,7 @@ from edgekit.pipeline.build import build
 from edgekit.pipeline.calibrate import Calibrated
 from edgekit.pipeline.capture import Captured
 from edgekit.quantize.accelerator_limits import check_accelerator, check_accelerator_scales
+from edgekit.quantize.formats import FORMATS
 from edgekit.recipe import Recipe, ResolvedPlan
 from support.graphs import Lambda, noise, predict, prepare, snr_db
 from support.hand_graphs import open_size
@@ -174,6 +175,19 @@ def test_tensorrt_files_are_symmetric_int8_with_plain_constants(network, ports, 
     loaded = edgekit.load(path)
     assert all(port.zero_point == 0 for port in loaded.manifest.inputs + loaded.manifest.outputs)
     assert snr_db(loaded(X), network[1]) > 24
+
+
+def test_tensorrt_takes_operators_that_onnx_runtime_has_no_integer_kernel_for(tmp_path):
+    model, x = Lambda(lambda m, x: torch.maximum(x.tanh(), torch.minimum(x, x * 0.1))), noise(32, 8)
+    path = written([prepare(model, x, fast=True)], tmp_path, "onnx", accelerator="tensorrt")
+    assert snr_db(edgekit.load(path)(x), predict(model, x)[0]) > 25
+
+
+def test_a_mean_whose_sum_could_overflow_keeps_8_bits():
+    graph, rules = Graph(), FORMATS["tflite"].for_strict("ethos-u")
+    for width in (256, 257):
+        graph.add("mean", graph.input(f"x{width}", (1, 3, 256, width)), axes=(2, 3))
+    assert [rules.has_int16_kernel(graph, node) for node in graph.nodes] == [True, False]
 
 
 @pytest.mark.parametrize(

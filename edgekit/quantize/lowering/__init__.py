@@ -15,7 +15,7 @@ In `Quantizer.lower`, whose result `repair` measures:
     equalization_folding *  moves the equalization scales into the weights
     channel_padding         pads depthwise convs to a whole number of vectors
     dead_channels           removes the channels that `channel_bounds` shows to be constant, or that no layer reads
-    sparsity                prepares for, or forbids, sparse encodings of the weights
+    sparsity                prepares for, or forbids, sparse and packed encodings of the weights
     short_scales *          rounds scales and biases to float16, beside weights of a few bits
 
 In `QuantizedGraph.lowered`, after that measurement:

@@ -1,4 +1,4 @@
-"""Prepares a graph's weights for the exporters' sparse encodings, or forbids those."""
+"""Prepares a graph's weights for the exporters' sparse and packed encodings, or forbids those."""
 
 from collections.abc import Callable
 from math import prod
@@ -25,7 +25,7 @@ def store_weights_densely(graph: Graph) -> Graph:
 def store_weights_for_strict(graph: Graph, rules: FormatRules, may_pack: bool = True) -> Graph:
     """Forbid every encoding but int4 in convs, where the rules have that.
 
-    A linear layer becomes a conv for that, and where only convs may have a scale for each output.
+    A linear layer becomes a conv to get int4, and where only convs may have a scale for each output.
     """
 
     def has_int4(graph: Graph, layer: Node) -> bool:
@@ -47,7 +47,7 @@ def sparse_linear_to_conv(graph: Graph) -> Graph:
 
     def is_sparse(graph: Graph, layer: Node) -> bool:
         weight = graph[layer.inputs[1]]
-        return not weight.store_dense and np.count_nonzero(weight.values) <= _MAX_SPARSE_DENSITY * weight.size
+        return not weight.store_dense and int(np.count_nonzero(weight.values)) <= _MAX_SPARSE_DENSITY * weight.size
 
     return _linear_to_conv(graph, is_sparse)
 

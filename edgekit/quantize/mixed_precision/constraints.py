@@ -64,7 +64,7 @@ def find_constraints(
             float32[node.output] = FloatReason.STATE
         elif _has_extreme_values(node, statistics, recipe.strict):
             float32[node.output] = FloatReason.EXTREME_VALUES
-        elif asked is None and node.op in rules.int16_ops and not _may_be_packed(graph, node, rules, recipe):
+        elif asked is None and rules.has_int16_kernel(graph, node) and not _may_be_packed(graph, node, rules, recipe):
             continue  # it has 16 bits or 8, as the planner finds best
         elif asked == "int8" or recipe.strict or node.output in in_bit_budget:
             int8.add(node.output)
