@@ -253,7 +253,8 @@ def legend(report: Report) -> list[str]:
     else:
         lines = [f"On {report.target} (emulated)." if report.target.startswith("qemu:") else f"On {report.target}."]
     if any(file.int8_share is not None for file in report.files):
-        lines.append("The int8 share is of the multiply-accumulates. The rest are in float.")
+        rest = "have 16-bit activations" if report.accelerator else "are in float"
+        lines.append(f"The int8 share is of the multiply-accumulates. The rest {rest}.")
     if accuracies:
         lines.append(_task_sentence(report))
         samples, labelled = accuracies[0].samples, accuracies[0].labelled_samples
@@ -270,6 +271,8 @@ def legend(report: Report) -> list[str]:
     elif profiles:
         threads = profiles[0].threads
         lines.append(f"Latency is the median on {threads} {'thread' if threads == 1 else 'threads'}.")
+    if profiles and report.accelerator:
+        lines.append(f"Speeds are the target's, and say nothing of {report.accelerator}.")
     return lines
 
 

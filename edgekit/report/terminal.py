@@ -68,7 +68,8 @@ def _of_report(report: Report) -> Iterator[RenderableType]:
         for reason, modules in tables.float_layers(file).items():
             because = f" ({reason})" if reason else ""
             yield plain(f"{file.name} keeps in float{because}: {some_names(modules)}", "dim")
-        for finding, modules in tables.slow_operators(file).items():
+        slow = {} if report.accelerator else tables.slow_operators(file)  # they are the slow ones of a CPU's runtime
+        for finding, modules in slow.items():
             names_all = is_profile and file.profile and tables.layer_costs(file.profile)
             yield plain(f"{file.name}: {finding}: {', '.join(modules) if names_all else some_names(modules)}", "yellow")
         for finding, modules in microcontroller.cpu_operators(file).items():

@@ -16,6 +16,7 @@ from typer.testing import CliRunner
 import edgekit
 from edgekit.cli import create_app
 from support.devices import need
+from support.firmware import run_firmware
 from support.graphs import local_cpu
 from support.jvm import QUICK_START, compile_java, own_library, run_java
 from support.tiny_detector import write_data_set, write_ultralytics_file
@@ -140,6 +141,28 @@ def test_validate_a_quantized_model(names):
         run_line(line, names)
     validated = edgekit.Report.model_validate_json(Path("build/validation/report.json").read_text())
     assert [(file.name, file.accuracy.top1) for file in validated.files] == [("model.onnx", 100), ("model.tflite", 100)]
+
+
+def test_run_a_model_on_a_microcontroller(names):
+    pytest.importorskip("tflite_micro")
+    (command,) = commands("microcontroller.md")
+    run_line(f"{command} --fast", names)
+    pixels = np.array(Image.open(names["PHOTOS"] / "1.jpg").resize((176, 176)))
+    pixels.tofile("build/pixels.bin")
+    main = """
+        int main() {
+            static uint8_t pixels[MODEL_INPUT0_COUNT];
+            float score = 0;
+            if (!std::fread(pixels, sizeof pixels, 1, std::fopen("pixels.bin", "rb"))) return 1;
+            const int best = classify(pixels, &score);
+            return best < 0 || std::printf("%s\\n%f\\n", model_labels[best], score) < 0;
+        }"""
+    label, score = run_firmware(Path("build"), "".join([*blocks("microcontroller.md", "cpp"), main]))
+
+    model = edgekit.load("build/model.tflite")
+    scores = model(pixels.transpose(2, 0, 1)[None])[0]
+    assert label == [*COLOURS][scores.argmax()]
+    assert float(score) == pytest.approx(scores.max(), abs=2.5 * model.manifest.outputs[0].scale)
 
 
 def test_export_a_detector():
