@@ -13,6 +13,8 @@ class Accelerator:
     format: Format
     takes_int4: bool = False
     """A conv's weights may have two values to a byte."""
+    compresses_weights: bool = False
+    """Its compiler entropy-codes the weights, so that few levels save memory even where the file is no smaller."""
     takes_int16: bool = False
     """It has the kernels of TFLite's 16x8 scheme: int16 activations, with int8 weights."""
     takes_open_sizes: bool = False
@@ -43,6 +45,7 @@ ACCELERATORS = {
     # From `vela --supported-ops-report` of Vela 5.2, for the Ethos-U55 and U65. The U85 takes more.
     "ethos-u": Accelerator(
         "tflite",
+        compresses_weights=True,
         takes_int16=True,
         missing_ops=frozenset({"gather", "depth_to_space"}),
         max_stride=3,

@@ -51,6 +51,8 @@ class ResolvedPlan(_Strict):
     """The hard-swish and SiLU nodes that equalization scales pass through."""
     price: float = Field(gt=0)
     """The Lagrange multiplier of the plan: the error that one cycle of latency is worth."""
+    learning_steps: int | None = Field(default=None, ge=0, le=1_000_000)
+    """For how long the rounding and the ranges were learned, if there was cause to."""
 
     def check_modules(self, modules: Collection[str]) -> None:
         """A release may give a module other nodes than an earlier one did, so only the modules must all be there."""
@@ -70,7 +72,7 @@ class Recipe(_Strict):
     weights: str | None = None
     """A checkpoint whose edits and weights the model gets first. In a file, the path starts from the file's folder."""
     to: list[Format] = Field(default=["onnx", "tflite"], min_length=1)
-    """The formats. This key and the next nine are the options of `export` with these names."""
+    """The formats. This key and the next ten are the options of `export` with these names."""
     precision: Precision = "int8"
     storage: str | None = None
     strict: bool = False
@@ -81,6 +83,8 @@ class Recipe(_Strict):
     """The profile whose limits the files keep to. It implies `strict`."""
     max_ram: int | None = Field(default=None, gt=0)
     """The bytes that a file's arena may have."""
+    learning_time: float | None = Field(default=None, ge=0, le=86_400)
+    """The most seconds for learning each file's rounding and ranges. By default they are learned where that pays."""
     nms: bool | None = None
     """Whether a detector's files hold its non-maximum suppression. By default they do if the model does."""
     samples: int = Field(default=200, ge=2, le=10_000)

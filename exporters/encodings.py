@@ -19,6 +19,8 @@ NIBBLE_LEVELS, NIBBLE_OFFSET = 16, 8
 
 _MAX_CODEBOOK_ENTRIES = 256
 """An index fits one byte."""
+MAX_ESCAPE_CODED_ENTRIES = 64
+"""Only few-bit weights get escape codes. They would shrink most int8 weights too, but hide them from other tools."""
 _DECODER_BYTES = 600
 """About what the operators and tables of one decoding stage add to an ONNX file."""
 _MIN_ENCODED_BYTES = 2 * _DECODER_BYTES
@@ -93,6 +95,22 @@ class CodebookEncoded:
 
 
 @dataclass(frozen=True)
+class EscapeCoded:
+    """A prefix code that whole-tensor operators can decode, within about 0.1 bits a value of the entropy.
+
+    An index names one of the commonest values. The last index is the escape: it stands for the next of `escaped`.
+    """
+
+    entries: np.ndarray
+    indices: BitPacked
+    escaped: "Encoding"
+
+    @property
+    def size_bytes(self) -> int:
+        return self.entries.nbytes + self.indices.size_bytes + self.escaped.size_bytes + _DECODER_BYTES
+
+
+@dataclass(frozen=True)
 class BitmaskEncoded:
     """One bit for each block of values, and the blocks that are not all zero."""
 
@@ -106,7 +124,7 @@ class BitmaskEncoded:
         return self.mask.size_bytes + self.nonzero_blocks.size_bytes + _DECODER_BYTES
 
 
-Encoding = PlainValues | CodebookEncoded | BitmaskEncoded
+Encoding = PlainValues | CodebookEncoded | EscapeCoded | BitmaskEncoded
 
 
 def smallest_encoding(values: np.ndarray) -> Encoding:
@@ -115,6 +133,22 @@ def smallest_encoding(values: np.ndarray) -> Encoding:
     with_codebook = [_with_codebook(values, length) for length in block_lengths]
     with_bitmask = [_with_bitmask(values, length, try_codebook=True) for length in block_lengths]
     return _smallest_of(values, *with_codebook, *with_bitmask)
+
+
+def shortest_code(counts: np.ndarray, value_bytes: int = 1) -> tuple[float, int]:
+    """Return the bytes that values with these counts take, and the bits of the first index of the code that does it.
+
+    If that index cannot name all the values, it has an escape. 0 bits is for values that are best left plain.
+    """
+    counts = np.sort(counts[counts > 0])[::-1]
+    best = {len(counts): (0.0, 0)}  # by how many of the commonest values earlier indices have named
+    for named in reversed(range(len(counts))):
+        values, options = int(counts[named:].sum()), []
+        for bits in range(1, (len(counts) - named).bit_length() + 1):
+            escaped_bytes = best[named + 2**bits - 1][0] if named + 2**bits < len(counts) else 0
+            options.append((values * bits / 8 + (bits.bit_count() + 1) * _DECODER_BYTES + escaped_bytes, bits))
+        best[named] = min((float(values * value_bytes), 0), *options)
+    return best[0]
 
 
 def unpacking_table(bits: int) -> np.ndarray:
@@ -127,7 +161,7 @@ def _smallest_of(values: np.ndarray, *candidates: Encoding | None) -> Encoding:
     return min(worthwhile, key=lambda each: each.size_bytes, default=PlainValues(values))
 
 
-def _with_codebook(values: np.ndarray, block_length: int) -> CodebookEncoded | None:
+def _with_codebook(values: np.ndarray, block_length: int) -> CodebookEncoded | EscapeCoded | None:
     blocks = np.ascontiguousarray(values).view(f"V{block_length * values.itemsize}")  # each block as one opaque item
     if values.nbytes < _MIN_ENCODED_BYTES or len(np.unique(blocks[:_PRECHECK_ROWS])) > _MAX_CODEBOOK_ENTRIES:
         return None
@@ -137,8 +171,21 @@ def _with_codebook(values: np.ndarray, block_length: int) -> CodebookEncoded | N
     if len(distinct) > _MAX_CODEBOOK_ENTRIES:
         return None
     entries, indices = distinct.view(values.dtype).reshape(-1, block_length), inverse.astype(np.uint8)
+    if block_length == 1 and len(distinct) <= MAX_ESCAPE_CODED_ENTRIES:
+        _, first_bits = shortest_code(np.bincount(indices), values.itemsize)
+        if 1 < 2**first_bits < len(distinct):
+            return _with_escapes(entries[:, 0], indices, first_bits)
     bits = max((len(distinct) - 1).bit_length(), 1)
     return CodebookEncoded(entries, PlainValues(indices) if bits == 8 else _bit_packed(indices, bits))
+
+
+def _with_escapes(entries: np.ndarray, indices: np.ndarray, bits: int) -> EscapeCoded:
+    escape = 2**bits - 1
+    commonest_first = np.argsort(-np.bincount(indices), kind="stable")
+    ranks = np.argsort(commonest_first).astype(np.uint8)[indices]
+    escaped = entries[indices[ranks >= escape]]
+    encoded = _smallest_of(escaped, _with_codebook(escaped, 1))
+    return EscapeCoded(entries[commonest_first[:escape]], _bit_packed(ranks.clip(max=escape), bits), encoded)
 
 
 def _with_bitmask(values: np.ndarray, block_length: int, try_codebook: bool) -> BitmaskEncoded | None:

@@ -29,6 +29,11 @@ def seconds(value: Quantity | None) -> float:
     return _read(value, _SECONDS, "--time", "90s, 10m or 1h") or math.inf
 
 
+def learning_seconds(value: Quantity | None) -> float | None:
+    is_off = str(value).strip() in ("0", "0.0", *(f"0{unit}" for unit in _SECONDS))
+    return 0 if is_off else _read(value, _SECONDS, "--learning-time", "90s, 10m, or 0 for none")
+
+
 def _read(value: Quantity | None, units: Mapping[str, float], option: str, examples: str) -> float | None:
     """A number is in the unit that counts as 1. Text must name its unit, unless one of `units` has no name."""
     if isinstance(value, str):

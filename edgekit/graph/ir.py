@@ -4,7 +4,7 @@ Tensors and nodes are immutable and refer to each other by name. A pass takes a 
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -256,6 +256,14 @@ class Graph:
                 nodes.append(node)
                 missing |= set(node.inputs) - set(given)
         return nodes[::-1]
+
+    def downstream(self, names: Iterable[str]) -> set[str]:
+        """Return these tensors, and all that are computed from them."""
+        found = set(names)
+        for node in self.nodes:
+            if not found.isdisjoint(node.inputs):
+                found.add(node.output)
+        return found
 
     def pruned(self) -> "Graph":
         """Return a copy without the nodes and tensors that no output needs."""

@@ -150,9 +150,14 @@ def fold_into_layer_before(context: RewriteContext, node: Node) -> str | None:
         clip = (float(np.float32(layer.clip[0] * values[0])), float(np.float32(layer.clip[1] * values[0])))
     if node.op == "add":
         return _replace_earlier(context, layer, x, weight_name, bias + values, clip=clip)
-    if context.shares_weight(layer):
+    qparams = context.graph[weight_name].quantization
+    if context.shares_weight(layer) or (qparams and values.min() <= 0):
         return None
-    return _replace_earlier(context, layer, x, (weight.T * values).T, bias * values, clip=clip)
+    scaled = (weight.T * values).T
+    if qparams:  # only the rows' scales change
+        qparams = replace(qparams, scale=(qparams.scale.T * values).T.astype(np.float32))
+        scaled = context.graph.constant(qparams.round_trip(scaled), qparams)
+    return _replace_earlier(context, layer, x, scaled, bias * values, clip=clip)
 
 
 def fold_into_layer_after(context: RewriteContext, node: Node) -> str | None:

@@ -34,7 +34,10 @@ def export(options: ExportOptions) -> Report:
     check_max_drop(options.quantization.max_drop)
     recipe = Recipe.of(options.recipe, options.fast, options.source.weights)
     recipe = recipe.with_options(to=options.to, nms=options.nms, **vars(options.quantization), **vars(options.native))
-    recipe, notes = with_default_formats(recipe.with_options(max_ram=quantities.ram_bytes(options.max_ram)))
+    recipe = recipe.with_options(
+        max_ram=quantities.ram_bytes(options.max_ram), learning_time=quantities.learning_seconds(options.learning_time)
+    )
+    recipe, notes = with_default_formats(recipe)
     has_samples, has_metric = options.calib is not None, options.metric is not None
     check_recipe(recipe, has_samples or is_model_file(options.model), has_metric)
 

@@ -2,7 +2,7 @@
 
 import math
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -47,6 +47,9 @@ _HELD_OUT_VALUES, _MIN_HELD_OUT, _MAX_HELD_OUT = 30_000_000, 50, 1000
 _SHORT_TUNING_SHARE, _LONG_TUNING_SHARE = 0.025, 0.35
 """Of the time: for fine-tuning each restructured model, and for the best one again."""
 _LONG_TUNING_EPOCHS = 10
+_LEARNING_SHARE, _MIN_LEARNING_SECONDS = 0.25, 1
+"""Of the time: for learning the best candidate's rounding and ranges."""
+_USABLE_SHARE = 0.95
 
 
 @takes_options(OptimizeOptions)
@@ -60,6 +63,10 @@ def optimize(options: OptimizeOptions) -> Report:
     """
     clock = Clock(quantities.seconds(options.budgets.time))
     recipe = _recipe(options)
+    learning_seconds = recipe.learning_time
+    if learning_seconds is None:
+        learning_seconds = 0 if recipe.fast else _LEARNING_SHARE * clock.allowed
+    recipe = recipe.with_options(learning_time=0)  # only the best candidate is worth that time
     budget = Budget(
         DEFAULT_MAX_DROP if recipe.max_drop is None else recipe.max_drop,
         quantities.size_bytes(options.budgets.max_size),
@@ -102,7 +109,7 @@ def optimize(options: OptimizeOptions) -> Report:
             space = replace(space, restructurable=False, sides=())
         evaluator = CandidateEvaluator(SearchInputs(prepared, options, stack), folder.path, clock)
         search = CoordinateSearch(space, evaluator.evaluate)
-        finished = _run_search(search, evaluator, budget, goal)
+        finished = _run_search(search, evaluator, budget, goal, learning_seconds)
         trade_off = TradeOff(
             goal=goal,
             max_drop=recipe.max_drop,
@@ -156,26 +163,44 @@ def _held_out_size(source: Source) -> int:
     return min(max(_HELD_OUT_VALUES // values_per_sample, _MIN_HELD_OUT), _MAX_HELD_OUT)
 
 
-def _run_search(search: CoordinateSearch, evaluator: CandidateEvaluator, budget: Budget, goal: Goal) -> bool:
+def _run_search(
+    search: CoordinateSearch, evaluator: CandidateEvaluator, budget: Budget, goal: Goal, learning_seconds: float
+) -> bool:
     """Return whether the search came to its end in time."""
     allowed_seconds = evaluator.clock.allowed
     fine_tunes = search.space.restructurable and evaluator.inputs.can_fine_tune
-    finished = True
+    may_learn = search.space.is_strict or budget.size_bytes is not None or goal == "size"
+    evaluator.reserved_seconds = reserved_for_learning = may_learn * learning_seconds
+
+    def fine_tune_best() -> None:
+        evaluator.reserved_seconds = reserved_for_learning
+        seconds = evaluator.seconds_to_spare() - reserved_for_learning
+        steps = evaluator.tuning_steps(seconds, _LONG_TUNING_EPOCHS, after=len(search.candidates))
+        search.fine_tune_best(budget, goal, max(steps, search.tuning_steps))
+
+    def learn_best() -> None:
+        evaluator.reserved_seconds = 0
+        seconds_left = evaluator.seconds_left_after(budget.best(search.candidates, goal).setting)
+        evaluator.learning_seconds = max(min(learning_seconds, _USABLE_SHARE * seconds_left), _MIN_LEARNING_SECONDS)
+        search.learn_best(budget, goal)
+
     if fine_tunes:
         search.tuning_steps = evaluator.tuning_steps(_SHORT_TUNING_SHARE * allowed_seconds, epochs=1)
-        evaluator.reserved_seconds = _LONG_TUNING_SHARE * allowed_seconds
-    try:
-        search.run(budget, goal)
-    except OutOfTime:
-        finished = False
+        evaluator.reserved_seconds += _LONG_TUNING_SHARE * allowed_seconds
+    finished = _ends_in_time(lambda: search.run(budget, goal))
     if fine_tunes:
-        evaluator.reserved_seconds = 0
-        steps = evaluator.tuning_steps(evaluator.seconds_to_spare(), _LONG_TUNING_EPOCHS, after=len(search.candidates))
-        try:
-            search.fine_tune_best(budget, goal, max(steps, search.tuning_steps))
-        except OutOfTime:
-            finished = False
+        finished &= _ends_in_time(fine_tune_best)
+    if learning_seconds:
+        finished &= _ends_in_time(learn_best)
     return finished
+
+
+def _ends_in_time(stage: Callable[[], None]) -> bool:
+    try:
+        stage()
+    except OutOfTime:
+        return False
+    return True
 
 
 def _write_chosen(evaluator: CandidateEvaluator, trade_off: TradeOff, notes: list[str], folder: OutputFolder) -> Report:
@@ -216,6 +241,6 @@ def _verify_chosen(inputs: SearchInputs, trade_off: TradeOff, built: Built) -> R
     limits_activations = trade_off.max_latency_ms or trade_off.max_ram_bytes
     if side is None and limits_activations and inputs.prepared.source.data.holds_images:
         advice.append("--min-input-size allows smaller images")
-    if built.format != "onnx":
-        advice.append("only ONNX stores weights in fewer than 8 bits")
+    if built.format == "tflite" and trade_off.max_size_bytes:
+        advice.append("ONNX and native code store weights in fewer bits than TFLite does")
     return report.with_findings([f"this is the nearest of {len(trade_off.candidates)} candidates: {setting}"], advice)

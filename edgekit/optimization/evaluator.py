@@ -20,7 +20,7 @@ from edgekit.pipeline.build import build
 from edgekit.pipeline.calibrate import Calibrated, calibrate
 from edgekit.pipeline.capture import capture, with_task
 from edgekit.progress import say
-from edgekit.quantize import low_bit_weight_counts, pareto_plans
+from edgekit.quantize import low_bit_weights, pareto_plans
 from edgekit.recipe import FASTEST, Recipe, ResolvedPlan
 from edgekit.report.tables import candidate_line
 from edgekit.results.tradeoff import Candidate, Precision, Setting, Structure
@@ -68,6 +68,7 @@ class _Evaluation(BaseModel):
     candidate: Candidate
     times_ms: tuple[float, float] | None = None
     """Its own, and the baseline's in the same run. None on an emulator."""
+    learning_steps: int | None = None
 
 
 class _CannotBuild(Exception):
@@ -81,6 +82,8 @@ class CandidateEvaluator:
         self.restructurer = Restructurer(inputs, self.journal)
         self.reserved_seconds = 0.0
         """The time that candidates must leave for what follows the search."""
+        self.learning_seconds = 0.0
+        """For each candidate that is learned."""
         self._structures: dict[Structure, _CalibratedStructure] = {}
         self._evaluations: list[_Evaluation] = []
         self._seconds_per_sample = self._seconds_per_step = 0.0
@@ -101,7 +104,13 @@ class CandidateEvaluator:
     def calibrated(self, setting: Setting) -> Calibrated:
         """Return the setting's model, with the recipe that gives its file in `export` too."""
         structure = self._calibrate(setting.structure)
-        return structure.calibrated.with_recipe(structure.recipe(setting))
+        recipe = structure.recipe(setting)
+        if setting.learned:
+            ((format, plan),) = recipe.plans.items()
+            known = (each.learning_steps for each in self._evaluations if each.candidate.setting == setting)
+            plans = {format: plan.model_copy(update={"learning_steps": next(known, None)})}
+            recipe = recipe.model_copy(update={"plans": plans, "learning_time": self.learning_seconds})
+        return structure.calibrated.with_recipe(recipe)
 
     def tuning_steps(self, seconds: float, epochs: int, after: int = 0) -> int:
         """Return as many as fit into both. A resumed run gets the same answer `after` as many candidates."""
@@ -109,6 +118,10 @@ class CandidateEvaluator:
         most = epochs * max(self.restructurer.steps_per_epoch(), _MIN_STEPS_PER_EPOCH)
         steps = max(min(int(seconds / self._seconds_per_step), most), 2)
         return self.journal.recall("steps", (epochs, after, self.clock.allowed), int, lambda: steps)
+
+    def seconds_left_after(self, setting: Setting) -> float:
+        """Return what would be left once this candidate is made, without learning, and the chosen file is checked."""
+        return self.clock.left - self._seconds_needed(setting)
 
     def seconds_to_spare(self) -> float:
         """Return the time for training one more restructured model, which may then need two tries at its bits."""
@@ -141,7 +154,7 @@ class CandidateEvaluator:
         seconds_without_tuning = [
             each.seconds - each.setting.structure.steps * self._seconds_per_step
             for each in candidates
-            if each.setting.structure != Structure()
+            if each.setting.structure != Structure() and not each.setting.learned
         ]
         restructuring_seconds = max(seconds_without_tuning, default=_RESTRUCTURING_SLOWDOWN * first_seconds)
         return final_seconds + restructuring_seconds + setting.structure.steps * self._seconds_per_step
@@ -165,23 +178,31 @@ class CandidateEvaluator:
         return self._structures[structure]
 
     def _build_and_measure(self, setting: Setting) -> _Evaluation:
-        if self._seconds_needed(setting) > self.clock.left - self.reserved_seconds:
+        if self.seconds_left_after(setting) < self.reserved_seconds + setting.learned * self.learning_seconds:
             raise OutOfTime
         started = self.clock.spent
         calibrated = self.calibrated(setting)
-        is_baseline = not self._evaluations
+        recipe, is_baseline = calibrated.captured.recipe, not self._evaluations
         baseline_folder = self.journal.folder / "first"
         with staged(baseline_folder) if is_baseline else tempfile.TemporaryDirectory() as folder:
-            path = build(calibrated, calibrated.captured.recipe.to[0], Path(folder), layer_errors=False).path
+            built = build(calibrated, recipe.to[0], Path(folder), layer_errors=False)
+            path = built.path
             arena = self._measure_arena(path, is_baseline)
-            candidate = self._measure_accuracy(setting, path)
+            try:
+                candidate = self._measure_accuracy(setting, path)
+            except InputError as error:
+                if setting.bits == 8:
+                    raise
+                raise _CannotBuild(error) from error  # the target's runtime may be too old for packed weights
             candidate.arena_bytes = arena
             times_ms = self._time([path] if is_baseline else [path, baseline_folder / path.name])
             if estimated_ms := self._estimate_latency(path):
                 candidate.latency_ms, candidate.latency_is_estimate = estimated_ms, True
-        candidate.weights = sum(low_bit_weight_counts(calibrated.captured.graph).values())
+        weights = low_bit_weights(calibrated.captured.graph, built.format, recipe.with_options(storage="mixed-4"))
+        candidate.weights, candidate.fewest_bits = weights
         candidate.seconds = self.clock.spent - started
-        return _Evaluation(candidate=candidate, times_ms=times_ms)
+        learning_steps = built.plan.learning_steps if built.plan else None
+        return _Evaluation(candidate=candidate, times_ms=times_ms, learning_steps=learning_steps)
 
     def _measure_arena(self, path: Path, is_baseline: bool) -> int | None:
         recipe = self.inputs.prepared.recipe

@@ -10,7 +10,7 @@ from edgekit.errors import InputError
 from edgekit.manifest import COMPILED_FORMATS
 from edgekit.pipeline.source import Source
 from edgekit.recipe import Recipe
-from edgekit.results.tradeoff import Precision, Structure
+from edgekit.results.tradeoff import Precision, Setting, Structure
 
 Dimension = Literal["side", "macs", "channels", "sparsity", "rank"]
 """Smaller images, fewer channels where they cost most or in every layer, zeroed weights, or low-rank layers."""
@@ -27,14 +27,17 @@ _MAX_RANK_ERROR = 0.6
 class SearchSpace:
     precisions: tuple[Precision, ...]
     """From the fastest to the most exact."""
-    few_bits: bool = False
-    """The format can store weights in fewer than 8 bits."""
+    is_strict: bool = False
     restructurable: bool = False
     sides: tuple[int, ...] = ()
     """The images' shorter side: the model's own, then ever smaller ones."""
     break_even_density: float = _BREAK_EVEN_DENSITY
     sparse_is_smaller: bool = True
     sparse_is_faster: bool = False
+
+    def gains_from_learning(self, setting: Setting) -> bool:
+        """Whether the setting has an error that keeping layers in float cannot mend."""
+        return (self.is_strict or setting.bits < 8) and setting.precision not in ("float32", "exact")
 
     def dimensions_for_size(self) -> list[Dimension]:
         """Return those that make a file smaller, the least harmful first."""
@@ -85,7 +88,7 @@ def search_space_for(source: Source, recipe: Recipe, min_side: int | None) -> Se
         sides = _sides_down_to(min_side, own_side=min(source.model.preprocessing.size))
     return SearchSpace(
         _precisions(recipe),
-        few_bits=format == "onnx",
+        is_strict=recipe.strict,
         restructurable=restructurable,
         sides=sides,
         break_even_density=_BREAK_EVEN_DENSITY_ONNX if format == "onnx" else _BREAK_EVEN_DENSITY,

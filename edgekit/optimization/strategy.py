@@ -31,6 +31,7 @@ _KEPT_WHEN_COMBINING = 0.6
 """The share of the incumbent's reductions that stay while another dimension is tried for the rest."""
 
 _MIN_BITS, _MAX_FEW_BITS = 2.0, 7.9
+_WORTHWHILE_BITS = 0.05
 _FULL_SIZE = 0.975
 """A file of this share of its limit has no bits to gain."""
 _ERROR_RATIO_PER_BIT = 4
@@ -82,6 +83,20 @@ class CoordinateSearch:
         structure = setting.structure.model_copy(update={"steps": steps})
         self._fit_bits(setting.model_copy(update={"structure": structure}), budget)
         self._minimize_bits(structure, budget, goal)
+
+    def learn_best(self, budget: Budget, goal: Goal) -> None:
+        """Learn the best candidate's rounding and ranges. Where size is the goal, spend the gain on fewer bits."""
+        best = budget.best(self.candidates, goal)
+        if not self.space.gains_from_learning(best.setting):
+            return
+        learned = self._candidate(best.setting.model_copy(update={"learned": True}))
+        if learned and budget.size_violation(learned) > 0 >= budget.size_violation(best):
+            self._fit_bits(learned.setting, budget)  # its code came out longer
+        elif learned and goal == "size" and budget.is_feasible(best) and 0 < learned.error < best.error:
+            spare_bits = math.log(best.error / learned.error, _ERROR_RATIO_PER_BIT)
+            bits = round(max(best.setting.bits - spare_bits, _fewest_bits(best)), 2)
+            if bits < best.setting.bits - _WORTHWHILE_BITS:
+                self._candidate(learned.setting.model_copy(update={"bits": bits}))
 
     def _candidate(self, setting: Setting) -> Candidate | None:
         if setting not in self._evaluated:
@@ -149,7 +164,7 @@ class CoordinateSearch:
 
     def _structural_violation(self, candidate: Candidate, budget: Budget) -> float:
         """Return how far it is over the budget in a way that fewer bits cannot mend."""
-        can_drop_bits = self.space.few_bits and candidate.setting.bits > _MIN_BITS
+        can_drop_bits = candidate.setting.bits > _fewest_bits(candidate)
         size_violation = -math.inf if can_drop_bits else budget.size_violation(candidate)
         return max(budget.runtime_violation(candidate), size_violation)
 
@@ -204,11 +219,11 @@ class CoordinateSearch:
         """Return the setting's candidate with as many bits per weight as the size allows."""
         found = self._candidate(setting)
         for _ in range(_MAX_ITERATIONS):
-            if not (found and found.weights and budget.size_bytes and self.space.few_bits):
+            if not (found and found.weights and budget.size_bytes):
                 break
             spare_bytes = (1 + _FULL_SIZE) / 2 * budget.size_bytes - found.size_bytes
             bits = found.setting.bits + 8 * spare_bytes / found.weights
-            bits = 8 if bits >= 8 else round(min(max(bits, _MIN_BITS), _MAX_FEW_BITS), 2)
+            bits = 8 if bits >= 8 else round(min(max(bits, _fewest_bits(found)), _MAX_FEW_BITS), 2)
             least_error = found.error * min(_ERROR_RATIO_PER_BIT ** (found.setting.bits - bits), 1)
             incumbent = self._incumbent(budget)
             is_dominated = budget.meets_costs(incumbent) and least_error > incumbent.error
@@ -235,7 +250,7 @@ class CoordinateSearch:
         feasible = [
             each for each in self.candidates if each.setting.structure == structure and budget.is_feasible(each)
         ]
-        if feasible and goal == "size" and self.space.few_bits:
+        if feasible and goal == "size":
             setting = feasible[0].setting
             self._bisect(budget, goal, _BITS_BISECTION_FLOOR, lambda tighter: self._fit_bits(setting, tighter))
 
@@ -250,6 +265,10 @@ class CoordinateSearch:
             attempt(budget.tightened(goal, aim))
             if objective(budget.best(self.candidates, goal), goal) > aim:
                 missed = aim
+
+
+def _fewest_bits(candidate: Candidate) -> float:
+    return max(math.ceil(100 * candidate.fewest_bits) / 100, _MIN_BITS)
 
 
 def _clamp_reduction(reduction: float) -> float:

@@ -105,6 +105,14 @@ class ExportOptions:
     fast: Fast = False
     nms: Nms = None
     max_ram: MaxRam = None
+    learning_time: Annotated[
+        Quantity | None,
+        Option(
+            "The most time for learning each file's rounding and ranges from the samples. 0 turns that off.",
+            str,
+            shown_default="2m where it pays, with --strict or under 8 bits",
+        ),
+    ] = None
     target: TargetName = "local"
     quantization: QuantizationOptions
     source: SourceOptions

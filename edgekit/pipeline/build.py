@@ -29,6 +29,7 @@ class Built:
     layers: tuple[LayerError, ...] = ()
     was_repaired: bool = False
     """The validation split showed too much error, so more layers stay in float than the estimates chose."""
+    learning_note: str | None = None
     program: Program | None = None
     """What a native library was compiled from, until its package has been written from that."""
 
@@ -59,7 +60,7 @@ def build(
 
     if captured.recipe.precision == "float32":
         graph = dequantized_graph(captured.graph) if source_quantization else captured.graph
-        graph = float_graph(graph, calibrated.calibration, captured.recipe, captured.preprocessing)
+        graph = float_graph(graph, calibrated.calibration, format, captured.recipe, captured.preprocessing)
         return _write(calibrated, graph, format, folder)
 
     if calibrated.calibration is None:
@@ -74,7 +75,13 @@ def build(
         if accept is None or accept(built):
             break
     layers = tuple(quantized.layer_errors()) if layer_errors else ()
-    return replace(built, plan=quantized.plan, layers=layers, was_repaired=quantized.was_repaired)
+    return replace(
+        built,
+        plan=quantized.plan,
+        layers=layers,
+        was_repaired=quantized.was_repaired,
+        learning_note=quantized.learning_note(),
+    )
 
 
 def build_float_baseline(captured: Captured, format: Format, folder: Path) -> Built:

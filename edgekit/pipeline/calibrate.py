@@ -6,7 +6,7 @@ from typing import Self
 from edgekit.errors import InputError
 from edgekit.pipeline.capture import Captured
 from edgekit.pipeline.splits import Splits
-from edgekit.quantize import GraphCalibration, calibrate_graph, suits_dynamic_quantization
+from edgekit.quantize import GraphCalibration, calibrate_graph, check_accelerator, suits_dynamic_quantization
 from edgekit.recipe import Recipe
 
 NEEDS_SAMPLES = "int8 needs samples to calibrate on: give --calib, or --precision float32"
@@ -25,6 +25,7 @@ class Calibrated:
 
 def calibrate(captured: Captured, splits: Splits) -> Calibrated:
     recipe = captured.recipe
+    check_accelerator(captured.graph, recipe)
     if captured.stored.quantization:
         return Calibrated(captured)
     if recipe.precision == "int8" and splits.is_noise:

@@ -17,6 +17,7 @@ def check_conversion(model: SourceModel, recipe: Recipe, options: ExportOptions)
     is_given = {
         "--storage": recipe.storage is not None,
         "--max-drop": recipe.max_drop is not None,
+        "--learning-time": bool(recipe.learning_time),
         "a recipe's `layers`": bool(recipe.layers),
         "`refine`": options.refine is not None,
     }

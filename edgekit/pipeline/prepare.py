@@ -75,6 +75,8 @@ def check_recipe(recipe: Recipe, has_samples: bool = True, has_metric: bool = Fa
         raise InputError(NEEDS_SAMPLES)
     if recipe.precision != "int8" and (recipe.strict or "int8" in (recipe.input, recipe.output)):
         raise InputError("--strict, and int8 input or output, need --precision int8")
+    if recipe.learning_time and (recipe.precision != "int8" or not has_samples):
+        raise InputError("--learning-time needs --calib, and --precision int8")
     if recipe.strict and any(override.precision != "int8" for override in recipe.layers):
         raise InputError("--strict allows no float32 layer, but the recipe asks for one")
     if recipe.nms and (recipe.strict or recipe.output == "int8"):

@@ -56,7 +56,7 @@ def verify(
 
     measured = {"accuracy": compared.reference, "profile": timings.fastest_baseline}
     file_task = prepared.captured.file_task
-    notes += _source_notes(prepared) + storage_notes(prepared.recipe.storage, [built.format for built in files])
+    notes += _source_notes(prepared)
     return Report(
         model=prepared.model.name,
         task=file_task.spec if file_task else None,
@@ -164,7 +164,9 @@ def _sample_failures(prepared: Prepared) -> list[str]:
 
 
 def _build_notes(prepared: Prepared, built: Built) -> list[str]:
-    notes = []
+    notes = storage_notes(prepared.captured.graph, built.format, built.recipe)
+    if built.learning_note:
+        notes.append(f"{built.path.name}: {built.learning_note}")
     if built.was_repaired:
         notes.append(f"{built.path.name} had too much error on the validation split, so more of it stays in float")
     if built.host_build:

@@ -15,8 +15,9 @@ In reading order:
     equalization/     the activations' quantization parameters: equalization scales and clip ranges
     mixed_precision/  which nodes stay in float: a minimum cut for each Lagrange multiplier
     weights/          GPTQ rounding, bias correction, dynamic layers, tables, and storage in fewer than 8 bits
+    learning/         learned rounding and ranges, from running the graph beside the float model
     lowering/         the graph passes that give a format's kernels the forms that they take
-    repair/           measurement on the validation split, and fallback to float
+    repair/           measurement on the validation split, fallback to float, and when to learn
     conversion.py     the entry for a model that came quantized, whose integers are kept
     executor.py       runs a graph in torch, with fake quantization
 
@@ -30,6 +31,7 @@ from edgekit.quantize.accelerator_limits import check_accelerator
 from edgekit.quantize.conversion import converted_graph, dequantized_graph
 from edgekit.quantize.executor import Executor, fake_quantize
 from edgekit.quantize.formats import suits_dynamic_quantization
+from edgekit.quantize.learning.trainable import TrainableConstant, TrainableGraph
 from edgekit.quantize.lowering.dead_channels import remove_dead_channels
 from edgekit.quantize.ptq import (
     GraphCalibration,
@@ -37,15 +39,19 @@ from edgekit.quantize.ptq import (
     calibrate_graph,
     dynamic_graph,
     float_graph,
+    low_bit_weights,
     pareto_plans,
     quantize_graph,
+    storage_notes,
 )
-from edgekit.quantize.weights.storage import check_storage, low_bit_weight_counts, storage_notes
+from edgekit.quantize.weights.storage import check_storage
 
 __all__ = [
     "Executor",
     "GraphCalibration",
     "QuantizedGraph",
+    "TrainableConstant",
+    "TrainableGraph",
     "calibrate_graph",
     "check_accelerator",
     "check_storage",
@@ -54,7 +60,7 @@ __all__ = [
     "dynamic_graph",
     "fake_quantize",
     "float_graph",
-    "low_bit_weight_counts",
+    "low_bit_weights",
     "pareto_plans",
     "quantize_graph",
     "remove_dead_channels",

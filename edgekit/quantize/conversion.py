@@ -12,7 +12,7 @@ from edgekit.graph import Graph, Node, rewrites
 from edgekit.graph.passes import graph_pass
 from edgekit.graph.source_quantization import SourceQuantization
 from edgekit.manifest import Format
-from edgekit.quantize.accelerator_limits import check_accelerator, check_accelerator_scales
+from edgekit.quantize.accelerator_limits import check_accelerator_scales
 from edgekit.quantize.formats import rules_for
 from edgekit.quantize.lowering import ports
 from edgekit.quantize.lowering.channel_padding import pad_depthwise_channels
@@ -31,7 +31,6 @@ def converted_graph(graph: Graph, source: SourceQuantization, format: Format, re
 
     A node for which the format has no integer kernel computes in float, between the file's own roundings.
     """
-    check_accelerator(graph, recipe)
     rules = rules_for(format, recipe.cpu)
     # What was all integers must stay so in a file for TFLite Micro, however slow its kernels are elsewhere.
     rules = rules.for_strict(recipe.accelerator) if recipe.strict or rules.strict_needs_dense_weights else rules

@@ -2,10 +2,12 @@
 
     fake_quantize(x) = scale × (round(clamp(x / scale + zero_point, qmin, qmax)) − zero_point)
 
-The gradient of the rounding is taken as 1: the straight-through estimator (Bengio et al., 2013).
+The gradient of the rounding is taken as 1: the straight-through estimator (Bengio et al., 2013). With that,
+the scale has a gradient too, as in LSQ (Esser et al., 2020).
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,15 +29,37 @@ def batch_size(graph: Graph) -> int:
     return int(np.clip(_MAX_BATCH_ELEMENTS // max(elements_per_sample, 1), 1, _MAX_BATCH_SIZE))
 
 
-def fake_quantize(x: torch.Tensor, qparams: QParams) -> torch.Tensor:
-    """Round `x` to the values that `qparams` represents. Gradients pass straight through, unless it saturates."""
-    scale = torch.from_numpy(np.array(qparams.effective_scale))
-    zero_point = torch.tensor(qparams.zero_point, dtype=torch.float32)
-    q = torch.addcdiv(zero_point, x, scale)
-    if not q.requires_grad:
-        return q.clamp_(qparams.qmin, qparams.qmax).round_().sub_(zero_point).mul_(scale)
-    q = q.clamp(qparams.qmin, qparams.qmax)
-    return (q + (q.round() - q).detach() - zero_point) * scale
+def fake_quantize(x: torch.Tensor, qparams: QParams, log_multiplier: torch.Tensor | None = None) -> torch.Tensor:
+    """Round `x` to the values that `qparams` represents. Gradients pass straight through, unless it saturates.
+
+    The scale is multiplied by exp(`log_multiplier`), which gets a gradient.
+    """
+    return _FakeQuantize.apply(x, log_multiplier, qparams)
+
+
+class _FakeQuantize(torch.autograd.Function):
+    """Autograd would take twice the passes over the tensor."""
+
+    @staticmethod
+    def forward(context: Any, x: torch.Tensor, log_multiplier: torch.Tensor | None, qparams: QParams) -> torch.Tensor:
+        scale = torch.from_numpy(np.array(qparams.effective_scale))
+        scale = scale if log_multiplier is None else scale * log_multiplier.exp()
+        zero_point = torch.tensor(qparams.zero_point, dtype=torch.float32)
+        unrounded = torch.addcdiv(zero_point, x, scale)
+        q = unrounded.clone() if any(context.needs_input_grad) else unrounded
+        y = q.clamp_(qparams.qmin, qparams.qmax).round_().sub_(zero_point).mul_(scale)
+        context.save_for_backward(x, unrounded, y, log_multiplier)
+        context.unsaturated = qparams.qmin - 0.5, qparams.qmax + 0.5
+        return y
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        x, unrounded, y, log_multiplier = context.saved_tensors
+        x_gradient = torch.ops.aten.hardtanh_backward(gradient, unrounded, *context.unsaturated)
+        if log_multiplier is None:
+            return x_gradient, None, None
+        # ∂y / ∂ log scale is the rounding error y − x, or y itself where that saturates.
+        return x_gradient, (gradient * y).addcmul_(x_gradient, x, value=-1).sum_to_size(log_multiplier.shape), None
 
 
 class Values(dict[str, torch.Tensor]):
@@ -46,12 +70,14 @@ class Values(dict[str, torch.Tensor]):
 
 
 class Executor(torch.nn.Module):
-    """A graph as a torch module. Gradients reach its inputs, and any tensor that is put in `constants`."""
+    """A graph as a torch module. Gradients reach its inputs, and any tensor in `constants` or `log_multipliers`."""
 
     def __init__(self, graph: Graph) -> None:
         super().__init__()
         self.graph = graph
         self.constants = {x: _to_torch(t.data) for x, t in graph.tensors.items() if t.data is not None}
+        self.log_multipliers: Mapping[str, torch.Tensor] = {}
+        """By activation, for `fake_quantize`."""
 
     def forward(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
         return self.run(dict(zip(self.graph.inputs, inputs, strict=True)), [*self.graph.outputs.values()])
@@ -108,7 +134,7 @@ class Executor(torch.nn.Module):
 
     def _fake_quantized(self, name: str, value: torch.Tensor) -> torch.Tensor:
         qparams = self.graph[name].quantization
-        return value if qparams is None else fake_quantize(value, qparams)
+        return value if qparams is None else fake_quantize(value, qparams, self.log_multipliers.get(name))
 
 
 def _fast_layout(x: torch.Tensor) -> torch.Tensor:

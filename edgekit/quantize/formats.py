@@ -9,6 +9,7 @@ from edgekit.graph import OPS, Graph, Kind, Node, QParams, packing
 from edgekit.graph.qparams import INT8_MAX
 from edgekit.graph.weight_limits import NarrowAccumulator, WeightLimits
 from edgekit.manifest import Format
+from edgekit.recipe import Recipe
 
 _MIN_COMPUTE_BOUND_MACS, _MIN_COMPUTE_BOUND_MACS_PER_WEIGHT = 100_000, 8
 """Heuristics. A layer with fewer MACs takes microseconds, and one that uses each weight less waits for memory."""
@@ -87,6 +88,10 @@ class FormatRules:
     """What `stored_bits` returns, or how it finds that."""
     has_codebooks: bool = True
     """Any 2^N levels are stored in N bits. Otherwise only the integers from −2^(N−1) to 2^(N−1) − 1 are."""
+    has_entropy_coding: bool = False
+    """The file decodes its weights as it loads, so that common levels can have shorter codes."""
+    packs_float_layers: bool = True
+    """A layer that computes in float, and is not dynamic, can have few-bit weights too."""
     per_channel_activations: bool = False
     """Kernels take a scale and a zero point for each channel of an activation, and fuse the elementwise nodes that
     follow. Otherwise each activation has one scale, and each node is a kernel."""
@@ -184,6 +189,7 @@ class FormatRules:
             int8_ops=self.int8_ops | accelerator.further_ops,
             strict_needs_dense_weights=True,
             packed_bits=self.packed_bits if accelerator.takes_int4 else (),
+            has_entropy_coding=False,
             has_float16_scales=False,
             lacks_integer_sub=False,
             depthwise_channel_multiple=1,
@@ -228,6 +234,7 @@ FORMATS = {
         depthwise_channel_multiple=16,
         prefers_dynamic=True,
         has_fast_per_tensor_dynamic=True,
+        has_entropy_coding=True,
         has_float16_scales=True,
     ),
     "tflite": FormatRules(
@@ -240,6 +247,7 @@ FORMATS = {
         conversion_cycles=0.25,
         packed_bits=_fast_xnnpack_bits,
         has_codebooks=False,
+        packs_float_layers=False,
         strict_needs_dense_weights=True,
         prefers_dynamic=True,
         # From TFLite's 8-bit quantization specification, with the zero points shifted to uint8.
@@ -270,3 +278,11 @@ def rules_for(format: Format, cpus: Sequence[str]) -> FormatRules:
     if format != "native":
         return rules
     return replace(rules, weight_limits=isa.weight_limits(cpus), has_fast_int16=isa.have_fast_int16(cpus))
+
+
+def rules_for_recipe(format: Format, recipe: Recipe) -> FormatRules:
+    rules = rules_for(format, recipe.cpu)
+    if recipe.strict:
+        return rules.for_strict(recipe.accelerator)
+    # TFLite Micro cannot run the packed weights of a file that is made for XNNPACK.
+    return replace(rules, packed_bits=()) if format == "tflite" and recipe.is_for_micro else rules

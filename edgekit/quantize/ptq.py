@@ -3,24 +3,31 @@
 `calibrate_graph` runs once. `quantize_graph` then runs for each format:
 
     plan → quantize → measure on the validation split → while the error is too large, keep more nodes in float
+         → round to the storage's bits → learn the rounding and the ranges
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
 
 from edgekit.data import IndexedData, Preprocessing
 from edgekit.graph import Graph
 from edgekit.manifest import Format
 from edgekit.quantize.calibration.statistics import Statistics, collect_statistics
-from edgekit.quantize.formats import rules_for
+from edgekit.quantize.formats import rules_for_recipe
 from edgekit.quantize.lowering import ports
 from edgekit.quantize.lowering.sparsity import store_weights_densely
 from edgekit.quantize.mixed_precision.plan import PrecisionPlan
 from edgekit.quantize.quantizer import Quantizer
 from edgekit.quantize.repair.fallback import add_margin, fall_back_to_float
-from edgekit.quantize.repair.trials import QuantizationTrial, try_plan
+from edgekit.quantize.repair.learning import Learning
+from edgekit.quantize.repair.trials import QuantizationTrial, try_plan, with_low_bit_weights
 from edgekit.quantize.repair.validation_set import ValidationSet
-from edgekit.quantize.weights.dynamic import quantize_dynamically
+from edgekit.quantize.weights.dynamic import dynamic_layers, quantize_dynamically
+from edgekit.quantize.weights.layers import quantize_weights
+from edgekit.quantize.weights.storage import is_low_bit, large_layers, low_bit_layers, low_bit_storages, weight_count
 from edgekit.quantize.weights.weight_only import shrink_float_weights
 from edgekit.recipe import Recipe, ResolvedPlan
 from edgekit.results.report import LayerError
@@ -28,6 +35,8 @@ from edgekit.tasks.task import Task
 
 _MAX_VALIDATION_SAMPLES = 50
 """A heuristic that bounds the time: every trial runs them all."""
+_NOTEWORTHY_SHARE = 0.2
+"""A heuristic: if fewer weights keep their 8 bits, a file has about the size that was asked for."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +46,8 @@ class GraphCalibration:
     statistics: Statistics
     validation_set: ValidationSet | None = None
     """Without it, the quantizer goes by its estimates alone."""
+    learned: dict[Hashable, QuantizationTrial] = field(default_factory=dict)
+    """What learning has given so far. `optimize` builds its best candidate a second time."""
 
     def observed_range(self, tensor: str) -> tuple[float, float] | None:
         """Return the least and greatest value of a float tensor over the calibration split."""
@@ -61,6 +72,7 @@ def calibrate_graph(
         return GraphCalibration(statistics)
     samples = validation if graph.state else validation[:_MAX_VALIDATION_SAMPLES]
     validation_set = ValidationSet(graph, statistics.distortion, samples)
+    statistics.held_out = None if graph.state else samples  # only the calibration split comes with its states
     return GraphCalibration(statistics, validation_set)
 
 
@@ -74,10 +86,31 @@ class QuantizedGraph:
     """Fake-quantized, with every tensor still on the float model's scale. Training may change its weights."""
     was_repaired: bool = False
     """Whether the validation split showed too much error, so that more layers stay in float."""
+    learning_steps: int | None = None
+    unlearned_distortion: float | None = None
 
     @property
     def plan(self) -> ResolvedPlan:
-        return _as_stored(self.trial.plan)
+        return _as_stored(self.trial.plan).model_copy(update={"learning_steps": self.learning_steps})
+
+    def learning_note(self) -> str | None:
+        """Return what learning has gained, if it was tried."""
+        if self.learning_steps is None:
+            return None
+        if not self.learning_steps:
+            return "nothing was learned, for lack of time or samples: give a longer --learning-time"
+        techniques = self.trial.techniques
+        kept = [
+            name
+            for name, effort in (("rounding", techniques.reconstruction_samples), ("ranges", techniques.range_steps))
+            if effort
+        ]
+        if not kept:
+            return "learning gained nothing on the validation split, and was left out"
+        return (
+            f"learning the {' and the '.join(kept)} took the distortion on the validation split from "
+            f"{self.unlearned_distortion:.3g} to {self.trial.distortion:.3g}"
+        )
 
     def with_weights_of(self, simulated: Graph) -> "QuantizedGraph":
         """`simulated` must have the same quantization parameters."""
@@ -122,10 +155,34 @@ def quantize_graph(
         repaired = fall_back_to_float(quantizer, validation_set, default)
         was_repaired = repaired is not default
         default = add_margin(quantizer, validation_set, repaired)
-    yield QuantizedGraph(quantizer, default, default.simulated, was_repaired)
+    first = replace(_finished(quantizer, calibration, default), was_repaired=was_repaired)
+    yield first
     for plan in quantizer.more_precise_plans(default.plan):
-        trial = try_plan(quantizer, validation_set, plan)
-        yield QuantizedGraph(quantizer, trial, trial.simulated)
+        trial = with_low_bit_weights(quantizer, validation_set, try_plan(quantizer, validation_set, plan))
+        # The time for learning is spent, so a plan must gain more than that did.
+        if not first.learning_steps or trial.distortion < first.trial.distortion:
+            yield QuantizedGraph(quantizer, trial, trial.simulated, learning_steps=first.learning_steps and 0)
+
+
+def _finished(quantizer: Quantizer, calibration: GraphCalibration, in_8_bits: QuantizationTrial) -> QuantizedGraph:
+    trial = with_low_bit_weights(quantizer, calibration.validation_set, in_8_bits)
+    result = QuantizedGraph(quantizer, trial, trial.simulated)
+    if calibration.validation_set is None:
+        return result
+    learning = Learning(quantizer, calibration.validation_set, trial, in_8_bits)
+    steps = learning.steps()
+    if steps:
+        key = (
+            quantizer.format,
+            quantizer.recipe.model_dump_json(exclude={"plans", "learning_time"}),
+            trial.plan,
+            steps,
+        )
+        if key not in calibration.learned:
+            calibration.learned[key] = learning.run(steps)
+        learned = calibration.learned[key]
+        result = QuantizedGraph(quantizer, learned, learned.simulated, unlearned_distortion=trial.distortion)
+    return replace(result, learning_steps=steps)
 
 
 def pareto_plans(graph: Graph, calibration: GraphCalibration, format: Format, recipe: Recipe) -> list[ResolvedPlan]:
@@ -135,23 +192,57 @@ def pareto_plans(graph: Graph, calibration: GraphCalibration, format: Format, re
 
 
 def float_graph(
-    graph: Graph, calibration: GraphCalibration | None, recipe: Recipe, preprocessing: Preprocessing | None
+    graph: Graph,
+    calibration: GraphCalibration | None,
+    format: Format,
+    recipe: Recipe,
+    preprocessing: Preprocessing | None,
 ) -> Graph:
     """Return the graph for float arithmetic, with the recipe's weight storage and input type."""
     if recipe.storage == "dense":
         graph = store_weights_densely(graph)
     elif recipe.storage:
-        statistics = calibration.statistics if calibration else None
-        graph = shrink_float_weights(graph, statistics, recipe.storage, keep_exact=(), calibrated=graph)
+        statistics, rules = calibration.statistics if calibration else None, rules_for_recipe(format, recipe)
+        storages = low_bit_storages(graph, statistics, rules, recipe.storage, float32=graph.producers())
+        low_bit = quantize_weights(graph, statistics, rules, storages)
+        graph = shrink_float_weights(low_bit, statistics, recipe.storage, keep_exact=(), calibrated=graph)
     return _with_pixel_input(graph, recipe, preprocessing)
 
 
 def dynamic_graph(graph: Graph, format: Format, recipe: Recipe, preprocessing: Preprocessing | None) -> Graph:
     """Quantize without samples: int8 weights, and activations that get their ranges as the file runs."""
     keep_exact = {node.output for node in graph.nodes if recipe.precision_of(node.module) == "float32"}
-    graph = quantize_dynamically(graph, None, rules_for(format, recipe.cpu), recipe.storage, keep_exact)
+    rules = rules_for_recipe(format, recipe)
+    float32 = graph.producers().keys() - {layer.output for layer in dynamic_layers(graph, keep_exact)}
+    storages = low_bit_storages(graph, None, rules, recipe.storage, float32, keep_exact)
+    graph = quantize_dynamically(quantize_weights(graph, None, rules, storages), None, rules, keep_exact)
     graph = shrink_float_weights(graph, None, recipe.storage, keep_exact, graph)
     return _with_pixel_input(graph, recipe, preprocessing)
+
+
+class LowBitWeights(NamedTuple):
+    """Those that get a recipe's storage of under 8 bits, as the format stores them in fewer bytes."""
+
+    number: int
+    fewest_bits: float
+    """The least mean that the format can store them in."""
+
+
+def low_bit_weights(graph: Graph, format: Format, recipe: Recipe) -> LowBitWeights:
+    rules = rules_for_recipe(format, recipe)
+    layers = low_bit_layers(graph, rules, recipe.storage, graph.producers() if recipe.precision == "float32" else ())
+    counts = [weight_count(graph, [layer]) for layer in layers]
+    bits = [min(rules.stored_bits(graph, layer), default=8) for layer in layers]
+    return LowBitWeights(weight_count(graph, layers), float(np.average(bits, weights=counts)) if layers else 8)
+
+
+def storage_notes(graph: Graph, format: Format, recipe: Recipe) -> list[str]:
+    """Say so if many of the weights that a storage of under 8 bits is meant for keep their 8."""
+    if not is_low_bit(recipe.storage) or not large_layers(graph):
+        return []
+    share = 1 - low_bit_weights(graph, format, recipe).number / weight_count(graph, large_layers(graph))
+    note = f"the {format} file keeps 8 bits for {share:.0%} of its weights, as it cannot store them as {recipe.storage}"
+    return [note] if share > _NOTEWORTHY_SHARE else []
 
 
 def _with_pixel_input(graph: Graph, recipe: Recipe, preprocessing: Preprocessing | None) -> Graph:

@@ -43,12 +43,16 @@ class Setting(BaseModel):
     precision: Precision = "default"
     bits: float = 8
     """Per weight, on average over the layers that can have fewer than 8."""
+    learned: bool = False
+    """Whether the rounding and the ranges are learned."""
 
     def __str__(self) -> str:
         structure = self.structure
         parts = [_PRECISIONS[self.precision]]
         if self.bits < 8:
             parts.append(f"{self.bits:g} bits a weight")
+        if self.learned:
+            parts.append("learned")
         if structure.side:
             parts.append(f"{structure.side} px")
         if structure.macs:
@@ -84,6 +88,8 @@ class Candidate(BaseModel):
     """Failed checks other than the drop."""
     weights: int = 0
     """How many `bits` applies to."""
+    fewest_bits: float = 1
+    """The least `bits` that the format can store those in."""
     seconds: float = 0
 
 

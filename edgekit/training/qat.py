@@ -7,38 +7,19 @@ is. Gradients pass through each rounding by the straight-through estimator (Beng
 from collections import Counter
 
 import numpy as np
-import torch
-from torch import Tensor, nn
 
 from edgekit.errors import InputError
 from edgekit.exporters.native.isa import WEIGHT_LIMITS
 from edgekit.graph import Graph, Node
 from edgekit.graph.qparams import INT8_MAX
 from edgekit.graph.weight_limits import NarrowAccumulator
-from edgekit.quantize import Executor, fake_quantize
+from edgekit.quantize import TrainableConstant, TrainableGraph
 
 _BIAS_LEARNING_RATE_SHARE = 0.1
 """A heuristic: a bias moves by this share of the output's scale for each scale that a weight moves."""
 
 
-class _TrainableConstant(nn.Module):
-    """initial + offset × unit. The unit is the tensor's scale, so that one learning rate suits every layer."""
-
-    initial: Tensor
-    unit: Tensor
-    limit: Tensor
-
-    def __init__(self, initial: np.ndarray, unit: np.ndarray, limit: np.ndarray | float = np.inf) -> None:
-        super().__init__()
-        for name, values in {"initial": initial, "unit": unit, "limit": limit}.items():
-            self.register_buffer(name, torch.tensor(values, dtype=torch.float32))
-        self.offset = nn.Parameter(torch.zeros(initial.shape))
-
-    def forward(self) -> Tensor:
-        return (self.initial + self.offset * self.unit).clamp(-self.limit, self.limit)
-
-
-class QuantizedModel(nn.Module):
+class QuantizedModel(TrainableGraph):
     """A fake-quantized graph as a module with trainable weights and biases, for `edgekit.export(refine=...)`.
 
     What makes the file small or exact is kept: zeros stay zero, and no quantized weight outgrows its channel's largest.
@@ -47,11 +28,8 @@ class QuantizedModel(nn.Module):
     """
 
     def __init__(self, graph: Graph, biases_only: bool = False) -> None:
-        super().__init__()
         if graph[graph.inputs[0]].shape[0] > 0:
             raise InputError("quantization-aware training needs a model that takes any batch size")
-        self.graph = graph
-        self.executor = Executor(graph)  # its constants are not buffers, so it stays on the CPU
         layers = [layer for layer in graph.layers() if not layer.synthetic]
         copies = Counter(_stored_weight(graph, layer).tobytes() for layer in layers)
         trainable = {}
@@ -61,41 +39,21 @@ class QuantizedModel(nn.Module):
             is_shared = copies[_stored_weight(graph, layer).tobytes()] > 1
             if not (biases_only or is_shared or _fits_accumulator(graph, layer, WEIGHT_LIMITS.accumulator)):
                 trainable[weight] = _trainable_weight(graph, layer)
-        self.names = list(trainable)
-        self.trainable = nn.ModuleList(trainable.values())
-
-    def forward(self, *inputs: Tensor) -> list[Tensor]:
-        self.executor.constants |= self._constants()
-        return [y.to(inputs[0].device) for y in self.executor(*(x.cpu() for x in inputs))]
-
-    def trained_graph(self) -> Graph:
-        """Return a copy of the graph with the current weights and biases."""
-        graph = self.graph.copy()
-        with torch.no_grad():
-            for name, values in self._constants().items():
-                graph.update(name, data=values.contiguous().numpy())
-        return graph
-
-    def _constants(self) -> dict[str, Tensor]:
-        constants = {}
-        for name, constant in zip(self.names, self.trainable, strict=True):
-            values, qparams = constant().cpu(), self.graph[name].quantization
-            constants[name] = fake_quantize(values, qparams) if qparams else values
-        return constants
+        super().__init__(graph, trainable)
 
 
-def _trainable_bias(graph: Graph, layer: Node) -> _TrainableConstant:
+def _trainable_bias(graph: Graph, layer: Node) -> TrainableConstant:
     qparams = graph[layer.output].quantization
     output_scale = qparams.effective_scale if qparams else _row_maxima(graph[layer.inputs[1]].values)
-    return _TrainableConstant(graph[layer.inputs[2]].values, _BIAS_LEARNING_RATE_SHARE * output_scale.ravel())
+    return TrainableConstant(graph[layer.inputs[2]].values, _BIAS_LEARNING_RATE_SHARE * output_scale.ravel())
 
 
-def _trainable_weight(graph: Graph, layer: Node) -> _TrainableConstant:
+def _trainable_weight(graph: Graph, layer: Node) -> TrainableConstant:
     weight, stored = graph[layer.inputs[1]], _stored_weight(graph, layer)
     if weight.quantization is None:  # it moves as fast as it would in int8
-        return _TrainableConstant(weight.values, _row_maxima(stored) * (1 / INT8_MAX) * (stored != 0))
+        return TrainableConstant(weight.values, _row_maxima(stored) * (1 / INT8_MAX) * (stored != 0))
     scale = weight.quantization.effective_scale
-    return _TrainableConstant(weight.values, scale * (stored != 0), limit=scale * _row_maxima(stored))
+    return TrainableConstant(weight.values, scale * (stored != 0), limit=scale * _row_maxima(stored))
 
 
 def _row_maxima(weight: np.ndarray) -> np.ndarray:

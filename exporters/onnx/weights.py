@@ -6,7 +6,7 @@ They read only constants, so ONNX Runtime folds them away as it loads the file. 
 import numpy as np
 
 from edgekit.exporters import encodings
-from edgekit.exporters.encodings import BitPacked, CodebookEncoded, Encoding, PlainValues
+from edgekit.exporters.encodings import BitPacked, CodebookEncoded, Encoding, EscapeCoded, PlainValues
 from edgekit.exporters.onnx.builder import OnnxBuilder
 from edgekit.graph import Tensor
 from edgekit.graph.packing import rounded_to_float16, scaled_float16
@@ -92,6 +92,13 @@ def _decoded(b: OnnxBuilder, encoding: Encoding) -> str:
         # ONNX Runtime gathers single values faster from a flat table.
         entries = encoding.entries[:, 0] if encoding.entries.shape[1] == 1 else encoding.entries
         return b.node("Gather", b.constant(entries), _unpacked(b, encoding.indices))
+    if isinstance(encoding, EscapeCoded):
+        # The escaped values follow the entries in one table. An escape moves on by the number of escapes before it.
+        indices = _unpacked(b, encoding.indices)
+        is_escape = b.node("Div", indices, b.constant(len(encoding.entries), np.int32))
+        escapes_before = b.node("CumSum", is_escape, b.constant(0, np.int32), exclusive=1)
+        table = b.node("Concat", b.constant(encoding.entries), b.reshape(_decoded(b, encoding.escaped), (-1,)), axis=0)
+        return b.node("Gather", table, b.node("Add", indices, b.node("Mul", escapes_before, is_escape)))
     # Row 0 of the table is a block of zeros. For a set bit, the running count of set bits is its block's row.
     mask = _unpacked(b, encoding.mask)
     rows = b.node("Mul", b.node("CumSum", mask, b.constant(0, np.int32)), mask)

@@ -19,7 +19,7 @@ from edgekit.exporters.readers.weights import StoredWeight, as_four_bits, is_tab
 _SCALING = {"DequantizeLinear", "Mul", "Cast"}
 """The operators between a weight's quantized or float16 values and its layer."""
 _LAYOUT = {"Concat", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"}
-_DECODING = _LAYOUT | {"Gather", "Cast", "Mul", "Add", "CumSum"}
+_DECODING = _LAYOUT | {"Gather", "Cast", "Mul", "Div", "Add", "CumSum"}
 """The operators that decode sparse, codebook and bit-packed weights, or that rearrange those of another tool."""
 
 
@@ -57,8 +57,8 @@ class _Decoder:
     def encodings(self) -> list[str]:
         """Name the encodings, from the table that the last Gather reads.
 
-        A codebook's table is stored. A sparse weight's is computed, as Concat(zeros, Reshape(nonzero values)), and
-        its nonzero values may in turn come from a codebook.
+        A codebook's table is stored. With escape codes it is computed, and the indices are a sum. A sparse weight's is
+        computed too, as Concat(zeros, Reshape(nonzero values)), and those may in turn come from a codebook.
         """
         gathers = [node for node in self.nodes.values() if node.op_type == "Gather"]
         if not gathers:
@@ -66,6 +66,9 @@ class _Decoder:
         table = self.graph.producers.get(gathers[-1].input[0])
         if table is None:
             return ["codebook"]
+        indices = self.graph.producers.get(gathers[-1].input[1])
+        if indices is not None and indices.op_type == "Add":
+            return ["entropy-coded"]
         if not any(node.op_type == "CumSum" for node in self.nodes.values()):
             return ["sparse", "codebook"]
         nonzero_values = self.graph.producers[table.input[1]].input[0]

@@ -12,10 +12,8 @@ from edgekit.optimization.space import SearchSpace
 from edgekit.optimization.strategy import CoordinateSearch, OutOfTime
 from edgekit.results.tradeoff import Candidate, Precision, Setting, Structure, TradeOff
 
-ONNX = SearchSpace(get_args(Precision), few_bits=True, restructurable=True, break_even_density=0.75)
-RESIZING = SearchSpace(
-    get_args(Precision), few_bits=True, restructurable=True, sides=(224, 208, 192, 176, 160, 144, 128)
-)
+ONNX = SearchSpace(get_args(Precision), restructurable=True, break_even_density=0.75)
+RESIZING = SearchSpace(get_args(Precision), restructurable=True, sides=(224, 208, 192, 176, 160, 144, 128))
 ARITHMETIC = {"fastest": 3, "default": 1, "wider": 0.3, "widest": 0.1, "float32": 0.03, "exact": 0}
 
 

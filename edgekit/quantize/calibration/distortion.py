@@ -61,6 +61,8 @@ _MAX_DISTORTION = 1e6
 """Stands for NaN and infinity, so that means and comparisons still work."""
 _MIN_PROBABILITY = 1e-6
 """Keeps the Fisher matrix's 1 / p finite."""
+_MIN_LOSS = 1e-12
+"""Keeps the gradient of its root finite."""
 
 
 class Distortion:
@@ -98,7 +100,11 @@ class Distortion:
             self._score_weights = [0.0] * output_count
 
     def random_directions(
-        self, inputs: Sequence[np.ndarray], outputs: Sequence[torch.Tensor], random: torch.Generator
+        self,
+        inputs: Sequence[np.ndarray],
+        outputs: Sequence[torch.Tensor],
+        random: torch.Generator,
+        with_class_term: bool = True,
     ) -> list[torch.Tensor]:
         """Draw v for each output, with E[vvᵀ] = H."""
 
@@ -110,7 +116,7 @@ class Distortion:
         for index, output in enumerate(outputs):
             hessian_diagonal = 2 * self._error_weights(index, inputs, output.detach().numpy())
             directions.append(signs(output) * torch.tensor(np.sqrt(hessian_diagonal), dtype=torch.float32))
-        if self.has_class_term:
+        if self.has_class_term and with_class_term:
             directions[0] += self._fisher_direction(outputs[0].detach(), signs(outputs[0]))
         if self.decision_error:
             values, drawn = [y.detach().numpy() for y in outputs], [signs(y).numpy() for y in outputs]
@@ -137,6 +143,31 @@ class Distortion:
             if self.decision_error:
                 total += self._decision_weight * self.decision_error.errors(expected, actual)
         return np.nan_to_num(total, nan=_MAX_DISTORTION).clip(0, _MAX_DISTORTION)
+
+    def loss(
+        self,
+        inputs: Sequence[np.ndarray],
+        expected: Sequence[torch.Tensor],
+        actual: Sequence[torch.Tensor],
+        random: torch.Generator,
+    ) -> torch.Tensor:
+        """Return a differentiable stand-in for the distortion, summed over a batch.
+
+        It has only the diagonal of H. For logits it has the variance of their errors: on MobileNetV3-Small, learning
+        from all classes left a fifth less KL divergence than learning from that divergence did. Taking the root of each
+        sample's loss keeps a few outliers from deciding every step.
+        """
+        samples, has_logits = len(inputs[0]), self.has_class_term and self.outputs.row is not RowKind.PROBABILITIES
+        directions = self.random_directions(inputs, expected, random, with_class_term=not has_logits)
+        losses = torch.full((samples,), _MIN_LOSS)
+        if has_logits:
+            losses = losses + (actual[0] - expected[0]).reshape(samples, -1).var(1) / 2
+        for y, y_hat, direction in zip(expected, actual, directions, strict=True):
+            if y_hat.requires_grad and direction.any():
+                errors = torch.atleast_1d(direction * (y_hat - y)).square() / 2
+                has_batch_axis = len(errors) % samples == 0
+                losses = losses + (errors.reshape(samples, -1).sum(1) if has_batch_axis else errors.sum() / samples)
+        return losses.sqrt().sum()
 
     def _kl_divergence(self, expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
         are_probabilities = self.outputs.row is RowKind.PROBABILITIES

@@ -28,8 +28,11 @@ class LayerInputStatistics:
         self._origin = torch.zeros(groups, terms)
         self._sum = torch.zeros(groups, terms)
         self._sum_of_squares = torch.zeros(groups, terms)
-        keeps_covariance = groups * terms**2 <= _MAX_COVARIANCE_ELEMENTS
-        self._sum_of_products = torch.zeros(groups, terms, terms) if keeps_covariance else None
+        self._sum_of_products = torch.zeros(groups, terms, terms) if self.keeps_covariance(groups, terms) else None
+
+    @staticmethod
+    def keeps_covariance(groups: int, terms: int) -> bool:
+        return groups * terms**2 <= _MAX_COVARIANCE_ELEMENTS
 
     @property
     def wanted_patches(self) -> int:

@@ -6,7 +6,7 @@ of every channel of every tensor, and later stages compare their options without
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from math import ceil
 from typing import NamedTuple
@@ -33,7 +33,8 @@ _MAX_BIAS_SAMPLES, _MAX_BIAS_ELEMENTS = 32, 32_000_000
 
 @dataclass
 class Statistics:
-    samples: int
+    data: IndexedData
+    """The calibration split."""
     distortion: Distortion
     activations: dict[str, ActivationStatistics]
     """For each float activation, by name."""
@@ -43,6 +44,14 @@ class Statistics:
     """The first batches of the model's inputs, on which biases are corrected."""
     layer_means: dict[str, WeightedLayerMean]
     """For each layer, on `bias_batches`."""
+    held_out: IndexedData | None = None
+    """Samples that the statistics are not from."""
+    weight_errors: dict[str, float] = field(default_factory=dict)
+    """What `weights.sensitivity` has measured so far."""
+
+    @property
+    def samples(self) -> int:
+        return len(self.data)
 
     def rounding_sensitivity(self, tensor: str, per_tensor_scale: bool = False) -> np.ndarray:
         """Return each channel's rounding sensitivity, as `activations` defines it.
@@ -117,7 +126,7 @@ class _StatisticsCollector:
         example_batches = data[: example_count(output_size)].batches(self._batch_size)
         example_outputs = join_batches([self._executor.predict(batch.inputs) for batch in example_batches])
         return Statistics(
-            samples=len(data),
+            data=data,
             distortion=Distortion(graph, example_outputs, has_class_names, task),
             activations={tensor.name: ActivationStatistics(tensor.channels) for tensor in graph.activation_tensors()},
             layer_inputs={

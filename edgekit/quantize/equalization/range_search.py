@@ -18,11 +18,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from edgekit.graph import Graph, Kind, Node, QParams, Tensor
+from edgekit.graph.ops import Interval
 from edgekit.graph.qparams import INT8_MAX, INT8_OFFSET
 from edgekit.quantize.calibration.activations import UNIFORM_NOISE_DIVISOR
 from edgekit.quantize.calibration.statistics import Statistics
 from edgekit.quantize.equalization.error_model import ScaleGroup, WeightErrorModel, model_scale_group
-from edgekit.quantize.equalization.groups import FIXED_ID, find_groups
+from edgekit.quantize.equalization.groups import FIXED_ID, TensorGroups, find_groups
 from edgekit.quantize.equalization.scales import GroupQParams, compute_qparams
 from edgekit.quantize.equalization.value_bounds import value_bounds
 from edgekit.quantize.formats import FormatRules
@@ -78,6 +79,10 @@ FAST_SEARCH = RangeSearchGrid(strengths=(0.0, 0.75), ranges=(RangeOption(False, 
 class ChosenRanges:
     """The quantization parameters of each activation, and the distortion that they are estimated to cause."""
 
+    groups: TensorGroups
+    bounds: Mapping[str, Interval]
+    costly_to_equalize: list[str] = field(default_factory=list)
+    """The tensors that are not equalized, and would need an operator of their own for it."""
     qparams: dict[str, QParams] = field(default_factory=dict)
     tensor_errors: dict[str, float] = field(default_factory=dict)
     """From rounding and clipping each activation. It is zero for one that only copies quantized values."""
@@ -109,7 +114,7 @@ def choose_ranges(
     equalized_through: Collection[str],
     unequalized: Collection[str],
     rescaling_costs: Mapping[str, float],
-    weight_qmax: int | None,
+    low_bit_qmax: Mapping[str, int],
     clipping_penalty: float,
     search: RangeSearchGrid,
 ) -> ChosenRanges:
@@ -117,7 +122,7 @@ def choose_ranges(
 
     Those in `int16_tensors` get 8-bit parameters too, but chosen for the 16 bits that they will have.
     `rescaling_costs` has the tensors whose equalization would need an operator of its own, with that operator's time in
-    units of distortion. `weight_qmax`, if given, is the largest quantized weight of a coarser storage than int8.
+    units of distortion. `low_bit_qmax` has the largest quantized weight of each layer with fewer than 8 bits.
     """
     low_magnitude = {x for x in statistics.activations if statistics.max_magnitude(x) < _LOW_MAGNITUDE}
     bounds = value_bounds(graph, low_magnitude)
@@ -126,7 +131,7 @@ def choose_ranges(
     layers_reading: dict[str, list[WeightErrorModel]] = defaultdict(list)
     for node in int8_nodes:
         if node.kind is Kind.WEIGHTED:
-            qmax = min(weight_qmax or INT8_MAX, rules.weight_qmax(graph, node, is_low_bit=weight_qmax is not None))
+            qmax = low_bit_qmax.get(node.output) or rules.weight_qmax(graph, node)
             accumulator = rules.narrow_accumulator(graph, node)
             layers_reading[node.inputs[0]].append(WeightErrorModel(graph, statistics, node, qmax, accumulator))
 
@@ -143,7 +148,7 @@ def choose_ranges(
         rescaling_cost = sum(rescaling_costs.get(name, 0.0) for name in tensors)
         choices += _search_equalization_group(rules, scale_groups, layers_reading, rescaling_cost, search)
 
-    chosen = ChosenRanges()
+    chosen = ChosenRanges(found, bounds)
     group_errors = [choice.channel_errors.sum() for choice in choices]
     headroom_error = _HEADROOM_ERROR_SHARE * np.quantile(group_errors or [0], _HEADROOM_QUANTILE)
     for choice in choices:
@@ -160,6 +165,7 @@ def choose_ranges(
                 chosen.requantization_errors[name] = float(sensitivity @ squared_scales / UNIFORM_NOISE_DIVISOR)
             for layer in layers_reading[name]:
                 chosen.weight_errors[layer.layer_name] = layer.error(equalization_scale)
+    chosen.costly_to_equalize = [x for x in rescaling_costs if chosen.qparams[x].equalization_scale is None]
     return chosen
 
 

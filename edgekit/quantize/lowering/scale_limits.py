@@ -19,12 +19,24 @@ from dataclasses import replace
 import numpy as np
 
 from edgekit.graph import Graph, Kind, Node, QParams
+from edgekit.graph.passes import graph_pass
 from edgekit.graph.qparams import ACTIVATION_LEVELS
 from edgekit.quantize.formats import MAX_MULTIPLIER
 
 _MIN_MULTIPLIERS = {"add": 2**-9, "sub": 2**-9, "clip": 2**-9, "mean": 2**-7}
 _SOFTMAX_EXCESS_LEVELS = 0.01
 """ONNX Runtime's softmax multiplies by floor(1 / scale). With this fraction, float rounding costs no whole level."""
+
+
+@graph_pass
+def with_scales_that_fit(placed: Graph, float32: Collection[str], max_mul_multiplier: float) -> Graph:
+    """`placed` has its quantization parameters, and int8 for all nodes but those in `float32`."""
+    qparams = {tensor.name: tensor.qparams for tensor in placed.activation_tensors() if tensor.quantization}
+    int8_nodes = [node for node in placed.nodes if node.output not in float32]
+    graph = placed.copy()
+    for name, fitted in fit_scales_to_kernels(placed, int8_nodes, qparams, max_mul_multiplier).items():
+        graph.update(name, quantization=fitted)
+    return graph
 
 
 def fit_scales_to_kernels(

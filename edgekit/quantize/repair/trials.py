@@ -2,7 +2,7 @@
 
 Bias correction is measured both on and off, except that `--fast` leaves it off, and without a validation split it stays
 on. The other techniques are put to the test, one at a time and greedily, only where the result fails and the estimates
-cannot be trusted.
+cannot be trusted. All of that is done with 8-bit weights: float would not mend the error of fewer bits.
 """
 
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from typing import Any
 
 from edgekit.graph import Graph
 from edgekit.quantize.mixed_precision.plan import PrecisionPlan
-from edgekit.quantize.quantizer import Quantizer, Techniques
+from edgekit.quantize.quantizer import IN_8_BITS, Quantizer, Techniques
 from edgekit.quantize.repair.validation_set import MeasuredError, ValidationSet
 from edgekit.quantize.weights.dynamic import inputs_by_sensitivity
 from edgekit.quantize.weights.storage import is_low_bit
@@ -62,25 +62,34 @@ class QuantizationTrial:
 def try_plan(quantizer: Quantizer, validation_set: ValidationSet | None, plan: PrecisionPlan) -> QuantizationTrial:
     """The result depends only on the plan and the samples, so a recipe that stores the plan gives the same file."""
     for techniques in _fastest_first(quantizer, validation_set, plan):
-        best = _try_techniques(quantizer, validation_set, plan, techniques)
+        best = try_techniques(quantizer, validation_set, plan, techniques)
         if best.passes:
             return best
     estimate = quantizer.estimate_error(plan)
     changes: list[tuple[dict[str, Any], float]] = []  # each with the share of the distortion that it must get below
-    # The estimates leave out the error of low-bit weights, so there a large error is no surprise.
-    if best.distortion > UNEXPLAINED_ERROR_RATIO * estimate and not is_low_bit(quantizer.recipe.storage):
+    if best.distortion > UNEXPLAINED_ERROR_RATIO * estimate:
         changes += [(ablation, WORTHWHILE_ERROR_RATIO) for ablation in _ABLATIONS]
         if any(node.op == "dynamic_linear" for node in best.lowered.nodes):
             changes.insert(0, ({"dynamic": False}, WORTHWHILE_ERROR_RATIO))
     if estimate > _MAX_LINEAR_ERROR:
         changes += [({"clipping_penalty": penalty}, 1.0) for penalty in _LOWER_CLIPPING_PENALTIES]
     for change, required_ratio in changes:
-        other = _try_techniques(quantizer, validation_set, plan, replace(best.techniques, **change))
+        other = try_techniques(quantizer, validation_set, plan, replace(best.techniques, **change))
         if other.distortion < required_ratio * best.distortion:
             best = other
         if best.passes:
             break
     return best
+
+
+def with_low_bit_weights(
+    quantizer: Quantizer, validation_set: ValidationSet | None, trial: QuantizationTrial
+) -> QuantizationTrial:
+    """Return the trial with the recipe's storage in place of 8 bits."""
+    if not is_low_bit(quantizer.recipe.storage):
+        return trial
+    techniques = replace(trial.techniques, low_bit=True, compensate_rounding=True)
+    return try_techniques(quantizer, validation_set, trial.plan, techniques)
 
 
 def _fastest_first(
@@ -91,11 +100,11 @@ def _fastest_first(
         inputs = inputs_by_sensitivity(quantizer.graph, quantizer.statistics, quantizer.rules)
         for count in dict.fromkeys(ceil(share * len(inputs)) for share in _PER_ROW_SHARES):
             if inputs[count:]:
-                yield Techniques(per_tensor_inputs=frozenset(inputs[count:]))
-    yield Techniques()
+                yield replace(IN_8_BITS, per_tensor_inputs=frozenset(inputs[count:]))
+    yield IN_8_BITS
 
 
-def _try_techniques(
+def try_techniques(
     quantizer: Quantizer, validation_set: ValidationSet | None, plan: PrecisionPlan, techniques: Techniques
 ) -> QuantizationTrial:
     """Return the better of the trials with and without bias correction."""

@@ -24,10 +24,8 @@ from edgekit.quantize.executor import Executor
 @graph_pass
 def correct_biases(graph: Graph, statistics: Statistics, keep_exact: Collection[str]) -> Graph:
     """Correct every layer that some rounding reaches, but for those in `keep_exact`."""
-    after_rounding = set[str]()
-    for node in graph.nodes:
-        if any(x in after_rounding or graph[x].quantization for x in node.inputs):
-            after_rounding.add(node.output)
+    read_rounded = (node.output for node in graph.nodes if any(graph[x].quantization for x in node.inputs))
+    after_rounding = graph.downstream(read_rounded)
     means = {x: mean for x, mean in statistics.layer_means.items() if x in after_rounding and x not in keep_exact}
     shifts = _find_shifts(graph, statistics.bias_batches, means)
     graph = graph.copy()

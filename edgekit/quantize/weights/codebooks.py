@@ -32,7 +32,7 @@ def uniform(points: np.ndarray, mass: np.ndarray, count: int) -> np.ndarray:
     """Return evenly spaced levels that include zero, or just ±1, at the scale with the least error."""
     integers = np.array([-1, 1]) if count == 2 else np.arange(count) - count // 2
     trials = [integers * scale for scale in _RANGE_FRACTIONS * np.abs(points).max() / integers.max()]
-    return min(trials, key=lambda levels: _squared_error(levels, points, mass))
+    return min(trials, key=lambda levels: squared_error(levels, points, mass))
 
 
 def k_means(points: np.ndarray, mass: np.ndarray, count: int) -> np.ndarray:
@@ -57,7 +57,7 @@ def gaussian_mixture(points: np.ndarray, mass: np.ndarray, count: int) -> np.nda
     """Return the means of a Gaussian mixture with one shared variance, by expectation-maximization from k-means."""
     means = k_means(points, mass, count)
     priors = np.bincount(nearest(means, points), mass, len(means)) + 1e-12
-    variance = _squared_error(means, points, mass)
+    variance = squared_error(means, points, mass)
     for _ in range(_ITERATIONS if variance > 0 else 0):
         squared_distances = (points[:, None] - means) ** 2
         log_joint = np.log(priors) - squared_distances / (2 * variance)
@@ -95,5 +95,5 @@ def vector_k_means(vectors: np.ndarray, importance: np.ndarray, count: int) -> n
     return centroids
 
 
-def _squared_error(levels: np.ndarray, points: np.ndarray, mass: np.ndarray) -> float:
+def squared_error(levels: np.ndarray, points: np.ndarray, mass: np.ndarray) -> float:
     return mass @ (points - levels[nearest(levels, points)]) ** 2

@@ -10,7 +10,8 @@ of each channel's magnitude into the weights, as in SmoothQuant (Xiao et al., 20
     s = (magnitude of x / RMS of the weights)^α,  for each input channel;    y = (w × s) · (x / s)
 
 That makes the weights' rounding coarser. So each input takes the α with the least rounding noise of both at its layers'
-outputs. If that gains little, there is no mul.
+outputs. If that gains little, there is no mul. Nor is there for few-bit weights, which come rounded already: where
+their input would need one, it gets a range for each row instead.
 """
 
 from collections import Counter, defaultdict
@@ -27,10 +28,8 @@ from edgekit.quantize.calibration.activations import UNIFORM_NOISE_DIVISOR
 from edgekit.quantize.calibration.distortion import SIGNAL_TOLERANCE
 from edgekit.quantize.calibration.statistics import Statistics
 from edgekit.quantize.formats import FormatRules, can_be_dynamic, is_large_linear, suits_dynamic_quantization
-from edgekit.quantize.weights.int8_rounding import RowLimits
-from edgekit.quantize.weights.storage import is_low_bit, quantize_rows, storage_of_float_layers
+from edgekit.quantize.weights.int8_rounding import MIN_WEIGHT_SCALE, RowLimits, round_to_int8
 
-_MIN_SCALE = np.full(1, 1e-30, np.float32)
 _MIN_MAGNITUDE_SHARE = 0.05
 """No channel counts as smaller than this share of the mean. A heuristic: other samples may wake a silent one."""
 _ALPHAS = (0.25, 0.5, 0.75)
@@ -52,7 +51,7 @@ def dynamic_layers(graph: Graph, keep_exact: Collection[str]) -> list[Node]:
     """Return the float layers to quantize dynamically. In a transformer, its head is among them."""
     is_candidate = is_large_linear if suits_dynamic_quantization(graph) else can_be_dynamic
     candidates = (node for node in graph.nodes if is_candidate(graph, node) and node.output not in keep_exact)
-    return [node for node in candidates if graph[node.inputs[1]].quantization is None]
+    return [node for node in candidates if graph[node.inputs[0]].quantization is None]
 
 
 def inputs_by_sensitivity(graph: Graph, statistics: Statistics, rules: FormatRules) -> list[str]:
@@ -78,7 +77,6 @@ def quantize_dynamically(
     graph: Graph,
     statistics: Statistics | None,
     rules: FormatRules,
-    storage: str | None,
     keep_exact: Collection[str],
     per_tensor: Collection[str] = (),
 ) -> Graph:
@@ -88,7 +86,6 @@ def quantize_dynamically(
     """
     layers = dynamic_layers(graph, keep_exact)
     names, readers = {layer.output for layer in layers}, _readers_by_input(graph, layers)
-    storages = storage_of_float_layers(graph, statistics, storage)
     smoothed: dict[str, tuple[str, np.ndarray]] = {}
 
     def smooth(new: Graph, x: str, statistics: Statistics) -> tuple[str, np.ndarray]:
@@ -98,17 +95,26 @@ def quantize_dynamically(
             smoothed[x] = (x if (scales == 1).all() else new.add("mul", x, 1 / scales)), scales
         return smoothed[x]
 
+    def with_rounded_weight(new: Graph, node: Node) -> str:
+        x = node.inputs[0]
+        per_row = x not in per_tensor
+        if statistics and not per_row:
+            per_row = bool((_smoothing(graph, readers[x], statistics, rules, per_row=False).scales != 1).any())
+        return new.add_variant(replace(node, op="dynamic_linear", attrs={"per_row": per_row}))
+
     def convert(new: Graph, node: Node) -> str | None:
         if node.output not in names:
             return None
+        if new[node.inputs[1]].quantization:
+            return with_rounded_weight(new, node)
         x, weight, bias = node.inputs[0], new[node.inputs[1]].values, new[node.inputs[2]].values
-        layer_storage, scales, inputs = storages[node.output], np.ones(weight.shape[1], np.float32), None
+        scales, inputs = np.ones(weight.shape[1], np.float32), None
         if statistics and any(reader.output == node.output for reader in readers[x]):
             (x, scales), inputs = smooth(new, x, statistics), statistics.layer_inputs[node.output]
-        qmax = rules.weight_qmax(new, node, is_low_bit(layer_storage))
-        limits = RowLimits(qmax, _MIN_SCALE, rules.narrow_accumulator(new, node))
+        qmax = rules.weight_qmax(new, node)
+        limits = RowLimits(qmax, MIN_WEIGHT_SCALE, rules.narrow_accumulator(new, node))
         covariance = inputs.regularized_covariance(scales) if inputs else None
-        quantized, row_scales = quantize_rows((weight * scales)[None], covariance, layer_storage, limits)
+        quantized, row_scales = round_to_int8((weight * scales)[None], covariance, limits)
         qparams = QParams.symmetric(row_scales.reshape(-1, 1), qmax)
         rounded = qparams.dequantize(quantized[0])
         if inputs:

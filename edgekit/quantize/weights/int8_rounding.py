@@ -19,6 +19,8 @@ import numpy as np
 from edgekit.graph.weight_limits import NarrowAccumulator
 from edgekit.quantize.weights.gptq import round_with_compensation
 
+MIN_WEIGHT_SCALE = np.full(1, 1e-30, np.float32)
+"""For a kernel that sets no limit of its own. It is the scale of a row of zeros."""
 _MAX_TERMS_FOR_SCALE_SEARCH = 49
 """A heuristic: up to a 7×7 depthwise filter. In longer rows the rounding errors average out, whatever the scale."""
 _SCALE_MULTIPLIERS = np.linspace(1, 1.3, 32)

@@ -1,4 +1,4 @@
-"""Quantizes the weights of the layers that compute in int8.
+"""Quantizes the weights of the layers that compute in int8, and those of any layer that gets fewer than 8 bits.
 
 With s the equalization scales of the layer's input channels, and μ the mean of its inputs:
 
@@ -10,19 +10,19 @@ The paper derives μ from batch norm parameters. Here it is measured.
 """
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
-from edgekit.graph import Graph, Kind, Node, QParams
+from edgekit.graph import Graph, Node, QParams
 from edgekit.graph.passes import graph_pass
 from edgekit.progress import track
 from edgekit.quantize.calibration.layer_inputs import LayerInputStatistics
 from edgekit.quantize.calibration.statistics import Statistics
 from edgekit.quantize.formats import FormatRules
-from edgekit.quantize.weights.int8_rounding import RowLimits
-from edgekit.quantize.weights.storage import is_low_bit, quantize_rows, storage_by_layer
+from edgekit.quantize.weights.int8_rounding import MIN_WEIGHT_SCALE, RowLimits
+from edgekit.quantize.weights.storage import is_low_bit, quantize_rows
 
 _MAX_ACCUMULATOR_UNITS = 2**23
 """The most that a bias or an output scale may be, in the accumulator's unit: input scale × weight scale.
@@ -40,44 +40,44 @@ def layers_with_shared_weights(graph: Graph) -> list[Node]:
 @graph_pass
 def quantize_weights(
     graph: Graph,
-    statistics: Statistics,
+    statistics: Statistics | None,
     rules: FormatRules,
-    float32: Collection[str],
-    storage: str | None,
-    compensate: bool,
+    storages: Mapping[str, str],
+    compensate: bool = True,
 ) -> Graph:
-    """Give each layer that is not in `float32` a quantized weight and a corrected bias of its own.
+    """Give each layer in `storages` a quantized weight and a corrected bias of its own.
 
     Layers that share a weight are rounded to nearest, so that they get equal values, which files store once.
     """
     graph, shared = graph.copy(), layers_with_shared_weights(graph)
-    storages = storage_by_layer(graph, statistics, storage)
     for index, node in enumerate(track(graph.nodes[:], "Rounding weights")):
-        if node.kind is Kind.WEIGHTED and node.output not in float32:
-            inputs = statistics.layer_inputs[node.output]
-            compensates = compensate and node not in shared
-            weight, qparams, bias = _quantize_layer(graph, node, inputs, rules, storages[node.output], compensates)
+        if node.output in storages:
+            weight, bias = (graph[name].values for name in node.inputs[1:])
+            inputs = statistics.layer_inputs[node.output] if statistics else None
+            guide = inputs if compensate and node not in shared else None
+            rounded, qparams = quantize_layer(graph, node, weight, guide, rules, storages[node.output])
+            if inputs:
+                bias = bias - inputs.mean_output_error((rounded - weight).reshape(len(inputs.mean), -1, inputs.terms))
             graph.module = node.module
-            operands = (node.inputs[0], graph.constant(weight, qparams), graph.constant(bias))
+            operands = (node.inputs[0], graph.constant(rounded, qparams), graph.constant(bias))
             graph.nodes[index] = replace(node, inputs=operands)
     return graph.pruned()
 
 
-def _quantize_layer(
-    graph: Graph, layer: Node, inputs: LayerInputStatistics, rules: FormatRules, storage: str | None, compensate: bool
-) -> tuple[np.ndarray, QParams, np.ndarray]:
-    """Return the rounded weight as real values, its quantization parameters, and the corrected bias."""
-    weight, bias = graph[layer.inputs[1]].values, graph[layer.inputs[2]].values
+def quantize_layer(
+    graph: Graph, layer: Node, weight: np.ndarray, inputs: LayerInputStatistics | None, rules: FormatRules, storage: str
+) -> tuple[np.ndarray, QParams]:
+    """Return the rounded weight as real values, and its quantization parameters. `inputs` guide the compensation."""
     groups, inputs_per_group = layer.attrs.get("groups", 1), weight.shape[1]
-    limits = _row_limits(graph, layer, rules, storage)
-    equalization_scale = graph[layer.inputs[0]].qparams.equalization_scale
+    limits, x_qparams = _row_limits(graph, layer, rules, storage), graph[layer.inputs[0]].quantization
+    equalization_scale = x_qparams.equalization_scale if x_qparams else None
     channel_scales = np.ones((groups, inputs_per_group), np.float32)
     if equalization_scale is not None:
         channel_scales = equalization_scale.reshape(groups, inputs_per_group)
     term_scales = channel_scales.repeat(limits.taps, 1)
 
     rows = weight.reshape(groups, -1, term_scales.shape[1])
-    covariance = inputs.regularized_covariance(term_scales) if compensate else None
+    covariance = inputs.regularized_covariance(term_scales) if inputs else None
     quantized, scale = quantize_rows(rows * term_scales[:, None], covariance, storage, limits)
 
     filter_axes = [1] * (weight.ndim - 2)
@@ -86,18 +86,19 @@ def _quantize_layer(
         rows_per_group = len(weight) // groups if groups > 1 else 1  # with one group, one row broadcasts to all
         inverse_scales = (1 / channel_scales).repeat(rows_per_group, 0).reshape(-1, inputs_per_group, *filter_axes)
     qparams = QParams.symmetric(scale.reshape(-1, 1, *filter_axes), limits.qmax, inverse_scales)
-    rounded = qparams.dequantize(quantized.reshape(weight.shape))
-    return rounded, qparams, bias - inputs.mean_output_error(rounded.reshape(rows.shape) - rows)
+    return qparams.dequantize(quantized.reshape(weight.shape)), qparams
 
 
-def _row_limits(graph: Graph, layer: Node, rules: FormatRules, storage: str | None) -> RowLimits:
+def _row_limits(graph: Graph, layer: Node, rules: FormatRules, storage: str) -> RowLimits:
     x, weight, bias = (graph[name] for name in layer.inputs)
     # A nearly dead channel must not get so small a scale that its quantized bias, or the multiplier that requantizes
     # its accumulator, leaves the kernels' range.
     output_qparams = graph[layer.output].quantization
     output_scale = 1e-12 if output_qparams is None else output_qparams.effective_scale.ravel()
     largest_to_express = np.maximum(np.abs(bias.values), output_scale)
-    min_scale = largest_to_express / (x.qparams.scale * _MAX_ACCUMULATOR_UNITS)
+    min_scale = np.full_like(bias.values, MIN_WEIGHT_SCALE)
+    if x.quantization:
+        min_scale = largest_to_express / (x.qparams.scale * _MAX_ACCUMULATOR_UNITS)
 
     return RowLimits(
         qmax=rules.weight_qmax(graph, layer, is_low_bit(storage)),

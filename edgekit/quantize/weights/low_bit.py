@@ -7,6 +7,8 @@ normalized rows, a weight's importance being its input's variance.
     uniform               evenly spaced levels, with the range that has the least squared error
     binary                ±1, scaled by each row's mean |w| (Rastegari et al., XNOR-Net, 2016)
     codebook              k-means, as in Deep Compression (Han et al., 2016), but with no retraining
+    entropy-coded         evenly spaced levels with no end, as close as a code of the given mean length allows. That has
+                          a third less error than the best codebook of as many bits (Gish and Pierce, 1968).
     product quantization  k-means on runs of four weights (Jégou et al., 2011), with one codebook for all the runs of a
                           layer (Stock et al., 2020), and no fine-tuning
 """
@@ -15,6 +17,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from edgekit.exporters.encodings import MAX_ESCAPE_CODED_ENTRIES, shortest_code
 from edgekit.quantize.weights import codebooks
 from edgekit.quantize.weights.gptq import round_with_compensation
 from edgekit.quantize.weights.int8_rounding import RowLimits
@@ -32,8 +35,11 @@ _MIN_IMPORTANCE = 1e-3
 """Relative to the mean. A heuristic, so that an input which calibration never saw vary still counts a little."""
 _MAX_GAIN_CORRECTION = 1.3
 """A heuristic bound. At 3 bits a row loses a few percent of its gain, so a larger correction would fit noise."""
-_MIN_BITS_FOR_GAIN_CORRECTION = 3
-"""A heuristic. With fewer bits, rows keep their least-squares scales."""
+ENTROPY_CODED_STEPS = np.geomspace(0.1, 2, 48)
+"""Between levels, in a row's RMS: from about 5.4 bits a weight to 1.5."""
+_MAX_ENTROPY_CODED = (MAX_ESCAPE_CODED_ENTRIES - 1) // 2
+_RATE_TOLERANCE, _MAX_ROUNDINGS = 0.02, 4
+"""Compensation adds to the entropy, so a layer is rounded again until it is at most this many bits under its rate."""
 
 
 def round_to_levels(
@@ -60,9 +66,48 @@ def round_to_levels(
         best = np.argmin([row_errors(trial) for trial in trials], axis=0)
         scale = np.take_along_axis(trials, best[None], 0)[0]
     quantized = round_with_compensation(weights / scale[..., None], covariance, to_nearest)
-    if bits >= _MIN_BITS_FOR_GAIN_CORRECTION:
+    if bits > 1:  # binary rows keep their least-squares scales
         scale = _gain_corrected_scale(weights, covariance, quantized, scale)
     return quantized, scale
+
+
+def round_to_rate(
+    weights: np.ndarray, covariance: np.ndarray | None, limits: RowLimits, rate: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return quantized weights whose code takes about `rate` bits for each nonzero one, and a scale for each row."""
+    is_nonzero = weights != 0
+    row_rms, (points, mass) = _row_rms(weights, is_nonzero), normalized_histogram(weights)
+    rates = [entropy_coded(points, mass * is_nonzero.sum(), step)[0] for step in ENTROPY_CODED_STEPS]
+    step = np.interp(-rate, np.negative(rates), ENTROPY_CODED_STEPS)
+    for _ in range(_MAX_ROUNDINGS):
+        scale = np.maximum(row_rms * step, limits.min_scale).astype(np.float32)
+        quantized = round_with_compensation(weights / scale[..., None], covariance, lambda target, _: _level(target))
+        excess = _rate(quantized[is_nonzero]) - rate
+        if -_RATE_TOLERANCE <= excess <= 0:
+            break
+        step *= 2 ** (excess + _RATE_TOLERANCE / 2)
+    return quantized, _gain_corrected_scale(weights, covariance, quantized, scale)
+
+
+def normalized_histogram(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the points and masses of the nonzero weights, each over the RMS of its row."""
+    is_nonzero = weights != 0
+    return codebooks.histogram(weights / _row_rms(weights, is_nonzero)[..., None], is_nonzero)
+
+
+def entropy_coded(points: np.ndarray, counts: np.ndarray, step: float) -> tuple[float, float]:
+    """Return the bits a weight and the mean squared error, if a histogram is rounded to multiples of `step`."""
+    levels = _level(points / step)
+    return _rate(levels, counts), float(counts @ (points - levels * step) ** 2 / counts.sum())
+
+
+def _level(values: np.ndarray) -> np.ndarray:
+    return np.rint(values).clip(-_MAX_ENTROPY_CODED, _MAX_ENTROPY_CODED)
+
+
+def _rate(levels: np.ndarray, counts: np.ndarray | None = None) -> float:
+    by_level = np.bincount(levels.astype(int) + _MAX_ENTROPY_CODED, counts)
+    return 8 * shortest_code(by_level)[0] / float(by_level.sum())
 
 
 def product_quantize(

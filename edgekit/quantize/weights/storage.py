@@ -4,28 +4,29 @@ none, int8, codebook-8, gmm-8   8 bits                                     `int8
 int2 to int7, binary            uniform levels                             `low_bit`
 codebook-N, gmm-N, for N < 8    2^N fitted levels                          `low_bit`
 pq                              product quantization, 2 bits a weight      `low_bit`
-mixed-N                         codebooks, of N bits on average            `bit_allocation`
+mixed-N                         N bits on average, as the format stores    `bit_allocation`
 float16                         for float arithmetic only                  `weight_only`
 dense                           as with none, but no encoding in the file  `lowering.sparsity`
+
+For a layer, `bit_allocation` may also choose entropy-R: a code of R bits on average, which `low_bit` rounds for.
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
 
 from edgekit.errors import InputError
-from edgekit.graph import Graph
+from edgekit.graph import Graph, Node
 from edgekit.quantize.calibration.statistics import Statistics
+from edgekit.quantize.formats import FormatRules
 from edgekit.quantize.weights import codebooks, low_bit
 from edgekit.quantize.weights.bit_allocation import allocate_bits
 from edgekit.quantize.weights.int8_rounding import RowLimits, round_to_int8
 
 _MIN_LOW_BIT_WEIGHTS = 4096
 """Smaller layers, and depthwise ones, stay at 8 bits. A heuristic: they would save under 4 kB each, and lose much."""
-_MAX_ENTRY_IF_NARROW = 32
-"""A codebook's entries stay this small where the kernel has a narrow accumulator, so that their sums fit it."""
 
 _VALID_STORAGE = re.compile(r"dense|float16|int[2-8]|binary|pq|(codebook|gmm)-[1-8]|mixed-[1-7](\.\d+)?")
 _LEVEL_FITTERS: dict[str, low_bit.FitLevels] = {
@@ -34,11 +35,6 @@ _LEVEL_FITTERS: dict[str, low_bit.FitLevels] = {
     "codebook": codebooks.k_means,
     "gmm": codebooks.gaussian_mixture,
     "pq": codebooks.k_means,  # for rows that do not divide into subvectors
-}
-_WHY_WHOLE_BYTES = {
-    "tflite": "TFLite has no encoding for it that stays on XNNPACK",
-    "native": "its kernels read whole bytes",
-    "wasm": "its kernels read whole bytes",
 }
 
 
@@ -53,83 +49,90 @@ def check_storage(storage: str | None, precision: str) -> None:
         raise InputError("int8 arithmetic needs weights of 8 bits or fewer: float16 goes with --precision float32")
 
 
-def storage_notes(storage: str | None, formats: Iterable[str]) -> list[str]:
-    """Return a note for each of the formats that cannot store this storage's weights in fewer than 8 bits."""
-    return [
-        f"the {format} file holds its layers' {storage} weights at 8 bits each, so they are no smaller: {reason}"
-        for format, reason in _WHY_WHOLE_BYTES.items()
-        if format in formats and is_low_bit(storage)
-    ]
-
-
-def has_bit_budget(storage: str | None) -> bool:
-    """Whether the storage is `mixed-N`, which shares a mean number of bits among the layers."""
-    return storage is not None and storage.startswith("mixed-")
-
-
 def is_low_bit(storage: str | None) -> bool:
-    return storage is not None and _bit_width(storage) < 8
+    return storage is not None and bit_width(storage) < 8
 
 
-def _bit_width(storage: str) -> int:
+def bit_width(storage: str) -> int:
+    """Return its whole bits a weight."""
     named_widths = {"dense": 8, "float16": 16, "binary": 1, "pq": 2}
     return named_widths.get(storage) or int(re.findall(r"\d", storage)[0])
 
 
-def qmax_for_range_search(storage: str | None) -> int | None:
-    """Return the largest quantized weight that the range search should assume, or None for that of int8.
+def low_bit_layers(graph: Graph, rules: FormatRules, storage: str | None, float32: Collection[str] = ()) -> list[Node]:
+    """Return the layers that get this storage. Where the file would be no smaller, a layer keeps its 8 bits.
 
-    Equalization would ruin weights that were trained binary, so the search must see their error. It must not see that
-    of other low-bit weights, as the precision planner would then move layers to float, where they have the same error.
+    The layers in `float32` multiply floats.
     """
-    return 1 if storage == "binary" else None
+    if storage is None or not is_low_bit(storage):
+        return []
+    layers = (layer for layer in large_layers(graph) if rules.packs_float_layers or layer.output not in float32)
+    return [layer for layer in layers if _is_smaller(graph, layer, rules, storage)]
 
 
-def low_bit_weight_counts(graph: Graph) -> dict[str, int]:
-    """Return the number of nonzero weights of each layer that a storage of under 8 bits applies to.
-
-    A weight that layers share is counted for the last of them.
-    """
-    layer_by_weight = {}
-    for layer in graph.layers():
-        is_large = graph[layer.inputs[1]].size >= _MIN_LOW_BIT_WEIGHTS
-        if is_large and not layer.synthetic and not graph.is_depthwise(layer):
-            layer_by_weight[layer.inputs[1]] = layer
-    return {layer.output: int(np.count_nonzero(graph[weight].values)) for weight, layer in layer_by_weight.items()}
+def weight_count(graph: Graph, layers: Collection[Node]) -> int:
+    """Return the number of nonzero weights. One that layers share counts once."""
+    return sum(int(np.count_nonzero(graph[weight].values)) for weight in {layer.inputs[1] for layer in layers})
 
 
-def storage_by_layer(graph: Graph, statistics: Statistics | None, storage: str | None) -> dict[str, str | None]:
-    """Return each layer's storage. `mixed-N` becomes a codebook of the layer's own width."""
-    if storage is None or not has_bit_budget(storage):
-        return {layer.output: None if layer.synthetic else storage for layer in graph.layers()}
+def low_bit_storages(
+    graph: Graph,
+    statistics: Statistics | None,
+    rules: FormatRules,
+    storage: str | None,
+    float32: Collection[str],
+    keep_exact: Collection[str] = (),
+) -> dict[str, str]:
+    """Return the storage of each layer that gets fewer than 8 bits."""
+    layers = [layer for layer in low_bit_layers(graph, rules, storage, float32) if layer.output not in keep_exact]
+    if storage is None or not layers:
+        return {}
+    if _method(storage) != "mixed":
+        return {layer.output: storage for layer in layers}
     if statistics is None:
         raise InputError(f"{storage} gives bits to the layers that need them most, which takes samples: give --calib")
-    bits = allocate_bits(graph, low_bit_weight_counts(graph), statistics, float(storage.removeprefix("mixed-")))
-    bits_by_weight = {layer.inputs[1]: bits[layer.output] for layer in graph.layers() if layer.output in bits}
-    return {
-        layer.output: None if layer.synthetic else f"codebook-{bits_by_weight.get(layer.inputs[1], 8)}"
-        for layer in graph.layers()
-    }
-
-
-def storage_of_float_layers(graph: Graph, statistics: Statistics | None, storage: str | None) -> dict[str, str | None]:
-    """The layers of an int8 model that stay in float are its most sensitive, so a bit budget gives them 8 bits."""
-    has_int8_nodes = any(tensor.quantization for tensor in graph.activation_tensors())
-    return storage_by_layer(graph, statistics, "int8" if has_int8_nodes and has_bit_budget(storage) else storage)
+    allocated = allocate_bits(graph, layers, statistics, rules, float(storage.removeprefix("mixed-")))
+    return {name: each for name, each in allocated.items() if is_low_bit(each)}
 
 
 def quantize_rows(
-    weights: np.ndarray, covariance: np.ndarray | None, storage: str | None, limits: RowLimits
+    weights: np.ndarray, covariance: np.ndarray | None, storage: str, limits: RowLimits
 ) -> tuple[np.ndarray, np.ndarray]:
     """Round one layer's weights by its storage's method. Return the quantized weights and each row's scale."""
-    groups, outputs_per_group, terms = weights.shape
-    is_depthwise = groups > 1 and outputs_per_group == 1
-    suits_low_bit = not is_depthwise and weights.size >= _MIN_LOW_BIT_WEIGHTS and weights.any()
-    if storage is None or not is_low_bit(storage) or not suits_low_bit:
+    if not is_low_bit(storage):
         return round_to_int8(weights, covariance, limits)
+    method, bits = _method(storage), bit_width(storage)
+    if method == "entropy":
+        return low_bit.round_to_rate(weights, covariance, limits, float(storage.removeprefix("entropy-")))
     if limits.accumulator is not None:
-        limits = replace(limits, qmax=min(limits.qmax, max(_MAX_ENTRY_IF_NARROW, 2 ** _bit_width(storage))))
-    if storage == "pq" and terms % low_bit.SUBVECTOR_LENGTH == 0:
+        # With entries this small, the sums of bell-shaped weights were measured to fit AVX2's accumulators.
+        limits = replace(limits, qmax=min(limits.qmax, max(8 + 4 * bits, 2 ** (bits - 1))))
+    if method == "pq" and weights.shape[-1] % low_bit.SUBVECTOR_LENGTH == 0:
         return low_bit.product_quantize(weights, covariance, limits)
-    fit = _LEVEL_FITTERS[storage.rstrip("-0123456789")]
-    return low_bit.round_to_levels(weights, covariance, limits, fit, _bit_width(storage))
+    return low_bit.round_to_levels(weights, covariance, limits, _LEVEL_FITTERS[method], bits)
+
+
+def _method(storage: str) -> str:
+    return storage.rstrip("-.0123456789")
+
+
+def large_layers(graph: Graph) -> list[Node]:
+    """Return the layers that are worth giving fewer than 8 bits."""
+
+    def is_large(layer: Node) -> bool:
+        weight = graph[layer.inputs[1]]
+        return weight.size >= _MIN_LOW_BIT_WEIGHTS and weight.values.any() and graph[layer.inputs[0]].data is None
+
+    return [layer for layer in graph.layers() if is_large(layer) and not (layer.synthetic or graph.is_depthwise(layer))]
+
+
+def _is_smaller(graph: Graph, layer: Node, rules: FormatRules, storage: str) -> bool:
+    method, widths = _method(storage), rules.stored_bits(graph, layer)
+    if method == "mixed":
+        return bool(widths)
+    if rules.accelerator and rules.accelerator.compresses_weights:
+        return True
+    if method == "pq":
+        return rules.has_entropy_coding  # the same decoders look up vectors
+    has_levels = rules.has_codebooks or _LEVEL_FITTERS[method] is codebooks.uniform
+    return has_levels and bit_width(storage) <= max(widths, default=0)

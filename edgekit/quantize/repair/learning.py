@@ -1,0 +1,103 @@
+"""Decides whether to learn the rounding and the ranges, and for how long. Each stays only if it is measured to help.
+
+The effort is one number of steps, which a recipe stores so that it gives the same file again. It is what the time
+allows at the measured pace, up to a limit that depends on the time and the samples alone.
+"""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+
+from edgekit.quantize.executor import Executor
+from edgekit.quantize.learning.samples import STEP_SAMPLES, draw_batches
+from edgekit.quantize.quantizer import Quantizer
+from edgekit.quantize.repair.trials import QuantizationTrial, try_techniques
+from edgekit.quantize.repair.validation_set import ValidationSet
+from edgekit.quantize.weights.storage import is_low_bit
+
+DEFAULT_SECONDS = 120
+
+# These are heuristics.
+_MIN_ERROR_TO_TOLERANCE = 0.5
+"""By default, a result that is further inside its tolerance is not worth the time."""
+_MIN_ACTIVATION_SHARE = 0.25
+"""Of the distortion. Where few-bit weights cause more than the rest, learned ranges gained nothing on MobileNetV2."""
+_STEPS_PER_SECOND, _EPOCHS_PER_SECOND = 5, 0.27
+"""The most, however fast the machine: 600 steps, or 32 passes over few samples, in the default time."""
+_MIN_STEPS = 10
+_RECONSTRUCTION_SAMPLES_PER_STEP, _RECONSTRUCTION_PASSES = 2, 4
+"""A sample's time is that of so many forward passes."""
+_USABLE_SHARE = 0.85
+"""Of the time. The rest is for rounding and measuring the results."""
+
+
+@dataclass(frozen=True)
+class Learning:
+    quantizer: Quantizer
+    validation_set: ValidationSet
+    start: QuantizationTrial
+    in_8_bits: QuantizationTrial
+    """The same plan, with the error of its activations alone."""
+
+    def steps(self) -> int | None:
+        """Return the recipe's steps, or those that its time allows. None if there is no cause to learn."""
+        recipe, stored = self.quantizer.recipe, self.quantizer.recipe.plans.get(self.quantizer.format)
+        if recipe.learning_time == 0 or not (self._learns_rounding or self._learns_ranges):
+            return None
+        if stored and stored.learning_steps is not None:
+            return stored.learning_steps
+        if recipe.learning_time is not None:
+            return self._steps_within(recipe.learning_time)
+        cannot_fall_back = recipe.strict or is_low_bit(recipe.storage)
+        if cannot_fall_back and not recipe.fast and self.start.error_to_tolerance > _MIN_ERROR_TO_TOLERANCE:
+            return self._steps_within(DEFAULT_SECONDS)
+        return None
+
+    def run(self, steps: int) -> QuantizationTrial:
+        changes = {
+            "reconstruction_samples": self._learns_rounding * steps * _RECONSTRUCTION_SAMPLES_PER_STEP,
+            "range_steps": self._learns_ranges * steps,
+        }
+        best = self.start
+        for technique, effort in changes.items():
+            if effort:
+                techniques = replace(best.techniques, **{technique: effort})
+                learned = try_techniques(self.quantizer, self.validation_set, best.plan, techniques)
+                if learned.distortion < best.distortion and (learned.passes or not best.passes):
+                    best = learned
+        return best
+
+    @property
+    def _learns_rounding(self) -> bool:
+        return bool(self.quantizer.low_bit_storages(self.start.plan))
+
+    @property
+    def _learns_ranges(self) -> bool:
+        has_ranges = not self.quantizer.is_all_float(self.start.plan)
+        return has_ranges and self.in_8_bits.distortion >= _MIN_ACTIVATION_SHARE * self.start.distortion
+
+    def _steps_within(self, seconds: float) -> int:
+        graph, data = self.quantizer.graph, self.quantizer.statistics.data
+        seconds_per_step = 0.0
+        if self._learns_rounding:
+            executor, batches = Executor(graph), [*draw_batches(graph, data, STEP_SAMPLES, torch.Generator())]
+            seconds_per_sample = _seconds(lambda: [executor(*feeds.values()) for feeds in batches]) / STEP_SAMPLES
+            seconds_per_step += _RECONSTRUCTION_SAMPLES_PER_STEP * _RECONSTRUCTION_PASSES * seconds_per_sample
+        if self._learns_ranges:
+            learner = self.quantizer.range_learner(self.start.plan, self.start.techniques)
+            seconds_per_step += _seconds(lambda: learner.learn(steps=1))
+        per_second = min(_STEPS_PER_SECOND, _EPOCHS_PER_SECOND * len(data) / STEP_SAMPLES)
+        steps = int(seconds * min(per_second, _USABLE_SHARE / seconds_per_step))
+        return steps if steps >= _MIN_STEPS else 0
+
+
+def _seconds(run: Callable[[], object]) -> float:
+    """Return the least time of three runs. The first also builds torch's kernels."""
+    times = []
+    for _ in range(3):
+        started = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - started)
+    return min(times)
