@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from edgekit.exporters import huffman
 from edgekit.graph import Tensor
 
 BLOCK_LENGTH = 4
@@ -19,8 +20,10 @@ NIBBLE_LEVELS, NIBBLE_OFFSET = 16, 8
 
 _MAX_CODEBOOK_ENTRIES = 256
 """An index fits one byte."""
-MAX_ESCAPE_CODED_ENTRIES = 64
-"""Only few-bit weights get escape codes. They would shrink most int8 weights too, but hide them from other tools."""
+MAX_HUFFMAN_SYMBOLS = 64
+"""Only few-bit weights get Huffman codes. They would shrink most int8 weights too, but hide them from other tools."""
+_MAX_HUFFMAN_SHARE = 0.9
+"""Of the size with indices of one width. A heuristic: a Huffman code takes about twice as long to decode."""
 _DECODER_BYTES = 600
 """About what the operators and tables of one decoding stage add to an ONNX file."""
 _MIN_ENCODED_BYTES = 2 * _DECODER_BYTES
@@ -95,19 +98,19 @@ class CodebookEncoded:
 
 
 @dataclass(frozen=True)
-class EscapeCoded:
-    """A prefix code that whole-tensor operators can decode, within about 0.1 bits a value of the entropy.
+class HuffmanLevel:
+    """As `huffman.Level`, with the values in place of their symbols."""
 
-    An index names one of the commonest values. The last index is the escape: it stands for the next of `escaped`.
-    """
-
+    width: int
     entries: np.ndarray
-    indices: BitPacked
-    escaped: "Encoding"
+    bits: BitPacked
 
-    @property
-    def size_bytes(self) -> int:
-        return self.entries.nbytes + self.indices.size_bytes + self.escaped.size_bytes + _DECODER_BYTES
+
+@dataclass(frozen=True)
+class HuffmanCoded:
+    levels: list[HuffmanLevel]
+    """From the root down."""
+    size_bytes: int
 
 
 @dataclass(frozen=True)
@@ -124,7 +127,7 @@ class BitmaskEncoded:
         return self.mask.size_bytes + self.nonzero_blocks.size_bytes + _DECODER_BYTES
 
 
-Encoding = PlainValues | CodebookEncoded | EscapeCoded | BitmaskEncoded
+Encoding = PlainValues | CodebookEncoded | HuffmanCoded | BitmaskEncoded
 
 
 def smallest_encoding(values: np.ndarray) -> Encoding:
@@ -135,20 +138,15 @@ def smallest_encoding(values: np.ndarray) -> Encoding:
     return _smallest_of(values, *with_codebook, *with_bitmask)
 
 
-def shortest_code(counts: np.ndarray, value_bytes: int = 1) -> tuple[float, int]:
-    """Return the bytes that values with these counts take, and the bits of the first index of the code that does it.
-
-    If that index cannot name all the values, it has an escape. 0 bits is for values that are best left plain.
-    """
-    counts = np.sort(counts[counts > 0])[::-1]
-    best = {len(counts): (0.0, 0)}  # by how many of the commonest values earlier indices have named
-    for named in reversed(range(len(counts))):
-        values, options = int(counts[named:].sum()), []
-        for bits in range(1, (len(counts) - named).bit_length() + 1):
-            escaped_bytes = best[named + 2**bits - 1][0] if named + 2**bits < len(counts) else 0
-            options.append((values * bits / 8 + (bits.bit_count() + 1) * _DECODER_BYTES + escaped_bytes, bits))
-        best[named] = min((float(values * value_bytes), 0), *options)
-    return best[0]
+def index_bytes(counts: np.ndarray) -> tuple[float, np.ndarray | None]:
+    """Return the size of the indices of symbols with these counts, and their lengths if a Huffman code pays."""
+    bits = _index_bits(len(counts))
+    fixed_bytes = float(counts.sum()) * bits / 8 + (1 + bits.bit_count()) * _DECODER_BYTES
+    if not 2 < len(counts) <= MAX_HUFFMAN_SYMBOLS:
+        return fixed_bytes, None
+    lengths = huffman.code_lengths(counts)
+    coded_bytes = huffman.size_bytes(counts, lengths)
+    return (coded_bytes, lengths) if coded_bytes < _MAX_HUFFMAN_SHARE * fixed_bytes else (fixed_bytes, None)
 
 
 def unpacking_table(bits: int) -> np.ndarray:
@@ -161,7 +159,7 @@ def _smallest_of(values: np.ndarray, *candidates: Encoding | None) -> Encoding:
     return min(worthwhile, key=lambda each: each.size_bytes, default=PlainValues(values))
 
 
-def _with_codebook(values: np.ndarray, block_length: int) -> CodebookEncoded | EscapeCoded | None:
+def _with_codebook(values: np.ndarray, block_length: int) -> CodebookEncoded | HuffmanCoded | None:
     blocks = np.ascontiguousarray(values).view(f"V{block_length * values.itemsize}")  # each block as one opaque item
     if values.nbytes < _MIN_ENCODED_BYTES or len(np.unique(blocks[:_PRECHECK_ROWS])) > _MAX_CODEBOOK_ENTRIES:
         return None
@@ -171,21 +169,19 @@ def _with_codebook(values: np.ndarray, block_length: int) -> CodebookEncoded | E
     if len(distinct) > _MAX_CODEBOOK_ENTRIES:
         return None
     entries, indices = distinct.view(values.dtype).reshape(-1, block_length), inverse.astype(np.uint8)
-    if block_length == 1 and len(distinct) <= MAX_ESCAPE_CODED_ENTRIES:
-        _, first_bits = shortest_code(np.bincount(indices), values.itemsize)
-        if 1 < 2**first_bits < len(distinct):
-            return _with_escapes(entries[:, 0], indices, first_bits)
-    bits = max((len(distinct) - 1).bit_length(), 1)
+    size_bytes, lengths = index_bytes(np.bincount(indices))
+    if lengths is not None and block_length == 1:
+        levels = [
+            HuffmanLevel(width, entries[ending, 0], _bit_packed(bits, width))
+            for width, ending, bits in huffman.levels(indices, lengths)
+        ]
+        return HuffmanCoded(levels[::-1], round(size_bytes))
+    bits = _index_bits(len(distinct))
     return CodebookEncoded(entries, PlainValues(indices) if bits == 8 else _bit_packed(indices, bits))
 
 
-def _with_escapes(entries: np.ndarray, indices: np.ndarray, bits: int) -> EscapeCoded:
-    escape = 2**bits - 1
-    commonest_first = np.argsort(-np.bincount(indices), kind="stable")
-    ranks = np.argsort(commonest_first).astype(np.uint8)[indices]
-    escaped = entries[indices[ranks >= escape]]
-    encoded = _smallest_of(escaped, _with_codebook(escaped, 1))
-    return EscapeCoded(entries[commonest_first[:escape]], _bit_packed(ranks.clip(max=escape), bits), encoded)
+def _index_bits(symbols: int) -> int:
+    return max((symbols - 1).bit_length(), 1)
 
 
 def _with_bitmask(values: np.ndarray, block_length: int, try_codebook: bool) -> BitmaskEncoded | None:

@@ -14,8 +14,8 @@ from edgekit.results.tradeoff import TradeOff
 
 class LayerError(BaseModel):
     module: str
-    precision: Literal["int8", "dynamic", "float32"]
-    """A dynamic layer computes in int8, with a range that it finds in each call."""
+    precision: Literal["int8", "int16", "dynamic", "float32"]
+    """A dynamic layer computes in int8, with a range that it finds in each call. Int16 is of the activations."""
     error: float
     """What the layer adds to the output's error as exported: KL for a classifier, else its distortion as a signal."""
     error_in_int8: float

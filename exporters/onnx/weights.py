@@ -6,7 +6,7 @@ They read only constants, so ONNX Runtime folds them away as it loads the file. 
 import numpy as np
 
 from edgekit.exporters import encodings
-from edgekit.exporters.encodings import BitPacked, CodebookEncoded, Encoding, EscapeCoded, PlainValues
+from edgekit.exporters.encodings import BitPacked, CodebookEncoded, Encoding, HuffmanCoded, HuffmanLevel, PlainValues
 from edgekit.exporters.onnx.builder import OnnxBuilder
 from edgekit.graph import Tensor
 from edgekit.graph.packing import rounded_to_float16, scaled_float16
@@ -92,19 +92,31 @@ def _decoded(b: OnnxBuilder, encoding: Encoding) -> str:
         # ONNX Runtime gathers single values faster from a flat table.
         entries = encoding.entries[:, 0] if encoding.entries.shape[1] == 1 else encoding.entries
         return b.node("Gather", b.constant(entries), _unpacked(b, encoding.indices))
-    if isinstance(encoding, EscapeCoded):
-        # The escaped values follow the entries in one table. An escape moves on by the number of escapes before it.
-        indices = _unpacked(b, encoding.indices)
-        is_escape = b.node("Div", indices, b.constant(len(encoding.entries), np.int32))
-        escapes_before = b.node("CumSum", is_escape, b.constant(0, np.int32), exclusive=1)
-        table = b.node("Concat", b.constant(encoding.entries), b.reshape(_decoded(b, encoding.escaped), (-1,)), axis=0)
-        return b.node("Gather", table, b.node("Add", indices, b.node("Mul", escapes_before, is_escape)))
+    if isinstance(encoding, HuffmanCoded):
+        return _huffman_decoded(b, encoding.levels)
     # Row 0 of the table is a block of zeros. For a set bit, the running count of set bits is its block's row.
     mask = _unpacked(b, encoding.mask)
     rows = b.node("Mul", b.node("CumSum", mask, b.constant(0, np.int32)), mask)
     blocks = b.reshape(_decoded(b, encoding.nonzero_blocks), (-1, encoding.block_length))
     zero_block = b.constant(np.zeros((1, encoding.block_length), encoding.dtype))
     return b.node("Gather", b.node("Concat", zero_block, blocks, axis=0), rows)
+
+
+def _huffman_decoded(b: OnnxBuilder, levels: list[HuffmanLevel], branches: str | None = None) -> str:
+    """Return the values that get to the first of these levels, given the branch that each has come by."""
+    level, *deeper = levels
+    numbers = _unpacked(b, level.bits)
+    if branches:
+        numbers = b.node("Add", b.node("Mul", branches, b.constant(2**level.width, np.int32)), numbers)
+    if not deeper:
+        return b.node("Gather", b.constant(level.entries), numbers)
+    # The table has the deeper values in their order, and then the entries, which negative indices reach.
+    zero = b.constant(0, np.int32)
+    shifted = b.node("Sub", numbers, b.constant(len(level.entries), np.int32))
+    goes_on = b.node("GreaterOrEqual", shifted, zero)
+    deeper_values = _huffman_decoded(b, deeper, b.node("Compress", shifted, goes_on, axis=0))
+    indices = b.node("Where", goes_on, b.node("CumSum", b.cast(goes_on, np.int32), zero, exclusive=1), shifted)
+    return b.node("Gather", b.node("Concat", deeper_values, b.constant(level.entries), axis=0), indices)
 
 
 def _unpacked(b: OnnxBuilder, integers: BitPacked | PlainValues) -> str:

@@ -19,7 +19,7 @@ from edgekit.exporters.readers.weights import StoredWeight, as_four_bits, is_tab
 _SCALING = {"DequantizeLinear", "Mul", "Cast"}
 """The operators between a weight's quantized or float16 values and its layer."""
 _LAYOUT = {"Concat", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"}
-_DECODING = _LAYOUT | {"Gather", "Cast", "Mul", "Div", "Add", "CumSum"}
+_DECODING = _LAYOUT | {"Gather", "Cast", "Mul", "Add", "Sub", "CumSum", "GreaterOrEqual", "Compress", "Where"}
 """The operators that decode sparse, codebook and bit-packed weights, or that rearrange those of another tool."""
 
 
@@ -57,8 +57,8 @@ class _Decoder:
     def encodings(self) -> list[str]:
         """Name the encodings, from the table that the last Gather reads.
 
-        A codebook's table is stored. With escape codes it is computed, and the indices are a sum. A sparse weight's is
-        computed too, as Concat(zeros, Reshape(nonzero values)), and those may in turn come from a codebook.
+        A codebook's table is stored. With a Huffman code it is computed, and Where gives the indices. A sparse
+        weight's is computed too, as Concat(zeros, Reshape(nonzero values)), and those may come from a codebook.
         """
         gathers = [node for node in self.nodes.values() if node.op_type == "Gather"]
         if not gathers:
@@ -67,8 +67,8 @@ class _Decoder:
         if table is None:
             return ["codebook"]
         indices = self.graph.producers.get(gathers[-1].input[1])
-        if indices is not None and indices.op_type == "Add":
-            return ["entropy-coded"]
+        if indices is not None and indices.op_type == "Where":
+            return ["huffman"]
         if not any(node.op_type == "CumSum" for node in self.nodes.values()):
             return ["sparse", "codebook"]
         nonzero_values = self.graph.producers[table.input[1]].input[0]

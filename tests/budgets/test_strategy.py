@@ -2,6 +2,7 @@
 
 import math
 from contextlib import suppress
+from dataclasses import replace
 from typing import get_args
 
 import numpy as np
@@ -20,9 +21,9 @@ ARITHMETIC = {"fastest": 3, "default": 1, "wider": 0.3, "widest": 0.1, "float32"
 class FakeEvaluator:
     """A million weights and 10 ms. `harm` says what each way of shrinking costs."""
 
-    def __init__(self, most=math.inf, **harm):
+    def __init__(self, most=math.inf, fewest_bits=1, **harm):
         self.harm = {"bits": 10, "macs": 1, "sparsity": 1, "rank": 1, "side": 0.1, "arithmetic": 0.004} | harm
-        self.most, self.asked = most, []
+        self.most, self.fewest_bits, self.asked = most, fewest_bits, []
 
     def __call__(self, setting):
         assert setting not in self.asked
@@ -33,11 +34,16 @@ class FakeEvaluator:
         area = ((made.side or 224) / 224) ** 2
         width = (1 - made.macs) * (1 - made.rank_error / 2) * (1 - made.channels) ** 2
         weights = round(1e6 * width * (1 - made.sparsity))
-        size = 50_000 + weights * (32 if exact else setting.bits) / 8 + 125_000 * width * bool(made.sparsity)
+        size = (
+            50_000
+            + weights * (32 if exact else max(setting.bits, self.fewest_bits)) / 8
+            + 125_000 * width * bool(made.sparsity)
+        )
         pruned = harm["macs"] * made.macs**2 + harm["sparsity"] * made.sparsity**4 + harm["rank"] * made.rank_error**2
         pruned += harm["macs"] * made.channels**2
         error = pruned / (1 + made.steps / 100) + harm["side"] * (1 - area) ** 2
         error += harm["arithmetic"] * ARITHMETIC[setting.precision] + harm["bits"] * 4**-setting.bits * (not exact)
+        error *= 0.6 if setting.learned else 1
         slower = {"fastest": 0.95, "default": 1}.get(setting.precision, 1.5)
         return Candidate(
             setting=setting,
@@ -47,6 +53,7 @@ class FakeEvaluator:
             error=error,
             drop=20 * error,
             weights=weights,
+            fewest_bits=self.fewest_bits,
         )
 
 
@@ -155,3 +162,25 @@ def test_the_curve_holds_only_candidates_that_nothing_beats():
     for each in search.candidates:
         others = (other for other in search.candidates if other is not each)
         assert (each in front) != any(o.size_bytes <= each.size_bytes and o.error <= each.error for o in others)
+
+
+def test_below_the_bits_that_the_format_stores_the_model_is_made_smaller():
+    best, search = run_search(Budget(5, size_bytes=450_000), evaluate=FakeEvaluator(fewest_bits=3.876))
+    assert best.size_bytes <= 450_000 and best.setting.structure != Structure()
+    assert min(each.setting.bits for each in search.candidates) == 3.88
+
+
+@pytest.mark.parametrize(("size_bytes", "learns"), [(600_000, True), (2_000_000, False)])
+def test_only_a_candidate_with_few_bits_is_learned(size_bytes, learns):
+    budget = Budget(5, size_bytes=size_bytes)
+    before, search = run_search(budget)
+    search.learn_best(budget, "accuracy")
+    best = budget.best(search.candidates, "accuracy")
+    assert best.setting == before.setting.model_copy(update={"learned": learns})
+
+
+def test_where_size_is_the_goal_learning_buys_fewer_bits():
+    before, search = run_search(Budget(1), "size", replace(ONNX, restructurable=False))
+    search.learn_best(Budget(1), "size")
+    best = Budget(1).best(search.candidates, "size")
+    assert best.setting.learned and best.size_bytes < 0.94 * before.size_bytes

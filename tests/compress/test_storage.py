@@ -183,7 +183,11 @@ def test_low_bit_weights_cost_their_bits_and_keep_the_signal_that_theory_allows(
     assert snr_db(edgekit.load(small)(X), predict(module, X)[0]) > least_db
     assert snr_db(edgekit.load(written(build, tmp_path, "tflite", storage))(X), predict(module, X)[0]) > least_db
     assert edgekit.inspect(small).layers[0].encoding == "codebook int8"
-    assert "tflite file holds" in storage_notes(storage, STOCK_FORMATS)[0]
+    recipe = build.recipe.with_options(storage=storage)
+    is_packed = precision == "int8" and storage in ("int4", "binary")
+    expected = f"the tflite file keeps 8 bits for 100% of its weights, as it cannot store them as {storage}"
+    assert storage_notes(build.graph, "tflite", recipe) == ([] if is_packed else [expected])
+    assert not storage_notes(build.graph, "onnx", recipe)
 
 
 @pytest.mark.parametrize("format", STOCK_FORMATS)

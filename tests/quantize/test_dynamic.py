@@ -32,7 +32,7 @@ def test_outlying_channels_are_moved_into_the_weights(format, tmp_path):
 @pytest.mark.parametrize(("tokens", "head"), [(20, "dynamic_linear"), (2, "linear")])
 def test_a_head_is_dynamic_where_nearly_all_the_work_is_on_tokens(tokens, head):
     model = Lambda(lambda m, x: m.head(m.mix(x).tanh()[:, 0]), mix=nn.Linear(128, 128), head=nn.Linear(128, 128))
-    graph = quantize_dynamically(capture(model, [noise(2, tokens, 128)]), None, FORMATS["onnx"], None, ())
+    graph = quantize_dynamically(capture(model, [noise(2, tokens, 128)]), None, FORMATS["onnx"], ())
     assert [layer.op for layer in graph.layers()] == ["dynamic_linear", head]
 
 

@@ -77,13 +77,12 @@ def test_a_bias_correction_that_does_harm_is_dropped(monkeypatch):
 def test_compensated_rounding_that_does_harm_is_dropped(monkeypatch):
     rounded = quantizer_module.quantize_weights
 
-    def harmful(graph, statistics, rules, float32, storage, compensate):
+    def harmful(graph, statistics, rules, storages, compensate):
         return rounded(
             graph,
             statistics,
             replace(rules, weight_limits=replace(rules.weight_limits, matrix=2)) if compensate else rules,
-            float32,
-            storage,
+            storages,
             False,
         )
 

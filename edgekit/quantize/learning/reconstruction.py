@@ -36,8 +36,8 @@ _MAX_CACHED_BYTES = 2**30
 """A limit on memory, for the tensors that all samples have at one place in the graph. Beyond it, fewer are used."""
 _PATCHES_PER_TERM, _MIN_PATCHES = 64, 10_000
 """Heuristics: the regression needs more than a covariance for rounding does."""
-_EXTRA_RIDGE = 0.04
-"""Patches of one photo, and of its copies, are much alike. From 0.03 to 0.15, MobileNetV2 gained the same."""
+_EXTRA_RIDGE = 0.2
+"""Patches of one photo, and of its copies, are much alike. On MobileNetV2, this was a little better than 0.04."""
 _LEAST_GAIN, _MOST_GAIN = 0.8, 1.3
 """Heuristics: a larger correction would fit noise."""
 

@@ -8,8 +8,6 @@ from edgekit.quantize.mixed_precision.estimates import PlanEstimator
 from edgekit.quantize.mixed_precision.plan import PrecisionPlan
 from edgekit.results.report import LayerError
 
-_HAS_INT16 = "its activations have 16 bits"
-
 
 def layer_errors(
     plan: PrecisionPlan, estimator: PlanEstimator, constraints: PrecisionConstraints, int16_nodes: frozenset[str]
@@ -35,10 +33,10 @@ def layer_errors(
         layers.append(
             LayerError(
                 module=module or "(model)",
-                precision="float32" if float_nodes else "int8",
+                precision="float32" if float_nodes else "int16" if wider_nodes else "int8",
                 error=sum(tensor_errors[x] for x in quantized) + int8_node_error,
                 error_in_int8=sum(tensor_errors.get(x, 0.0) for x in tensors) + sum(own_errors.values()),
-                reason=reasons[0] if reasons else _HAS_INT16 if wider_nodes else "",
+                reason=reasons[0] if reasons else "",
             )
         )
     return layers

@@ -8,7 +8,7 @@ normalized rows, a weight's importance being its input's variance.
     binary                ±1, scaled by each row's mean |w| (Rastegari et al., XNOR-Net, 2016)
     codebook              k-means, as in Deep Compression (Han et al., 2016), but with no retraining
     entropy-coded         evenly spaced levels with no end, as close as a code of the given mean length allows. That has
-                          a third less error than the best codebook of as many bits (Gish and Pierce, 1968).
+                          less error than the best codebook of as many bits (Gish and Pierce, 1968).
     product quantization  k-means on runs of four weights (Jégou et al., 2011), with one codebook for all the runs of a
                           layer (Stock et al., 2020), and no fine-tuning
 """
@@ -17,7 +17,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from edgekit.exporters.encodings import MAX_ESCAPE_CODED_ENTRIES, shortest_code
+from edgekit.exporters.encodings import MAX_HUFFMAN_SYMBOLS, index_bytes
 from edgekit.quantize.weights import codebooks
 from edgekit.quantize.weights.gptq import round_with_compensation
 from edgekit.quantize.weights.int8_rounding import RowLimits
@@ -37,7 +37,7 @@ _MAX_GAIN_CORRECTION = 1.3
 """A heuristic bound. At 3 bits a row loses a few percent of its gain, so a larger correction would fit noise."""
 ENTROPY_CODED_STEPS = np.geomspace(0.1, 2, 48)
 """Between levels, in a row's RMS: from about 5.4 bits a weight to 1.5."""
-_MAX_ENTROPY_CODED = (MAX_ESCAPE_CODED_ENTRIES - 1) // 2
+_MAX_ENTROPY_CODED = (MAX_HUFFMAN_SYMBOLS - 1) // 2
 _RATE_TOLERANCE, _MAX_ROUNDINGS = 0.02, 4
 """Compensation adds to the entropy, so a layer is rounded again until it is at most this many bits under its rate."""
 
@@ -107,7 +107,7 @@ def _level(values: np.ndarray) -> np.ndarray:
 
 def _rate(levels: np.ndarray, counts: np.ndarray | None = None) -> float:
     by_level = np.bincount(levels.astype(int) + _MAX_ENTROPY_CODED, counts)
-    return 8 * shortest_code(by_level)[0] / float(by_level.sum())
+    return 8 * index_bytes(by_level[by_level > 0])[0] / float(by_level.sum())
 
 
 def product_quantize(

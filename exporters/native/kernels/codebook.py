@@ -82,7 +82,7 @@ class Codebook:
         return np.concatenate(stored, 1).tobytes()
 
 
-class Decoder:
+class IndexDecoder:
     """Stores a codebook's entries as constants, and emits the code that turns its chunks into weights."""
 
     def __init__(self, context: KernelContext, unit: VectorUnit, codebook: Codebook) -> None:

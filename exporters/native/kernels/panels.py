@@ -8,7 +8,7 @@ import numpy as np
 from edgekit.exporters.native.builder import Int, Value
 from edgekit.exporters.native.isa.microkernel import Microkernel, PackedWeights
 from edgekit.exporters.native.kernels.base import KernelContext
-from edgekit.exporters.native.kernels.codebook import Codebook, Decoder
+from edgekit.exporters.native.kernels.codebook import Codebook, IndexDecoder
 from edgekit.exporters.native.layout import Buffer
 
 
@@ -66,7 +66,7 @@ class _FewBitPanels(Panels):
     ) -> None:
         super().__init__(context, microkernel, packed, [codebook.encode(panel) for panel in packed.panels])
         self._codebook = codebook
-        self._decoder = Decoder(context, microkernel.vector_unit, codebook)
+        self._decoder = IndexDecoder(context, microkernel.vector_unit, codebook)
 
 
 class _DecodedInRegisters(_FewBitPanels):

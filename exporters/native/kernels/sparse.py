@@ -29,7 +29,7 @@ from edgekit.exporters.native.isa.k_order import is_block_sparse
 from edgekit.exporters.native.isa.multiply_accumulate import K_UNROLL
 from edgekit.exporters.native.isa.vector_unit import LANE_BYTES, LOOKUP_ENTRIES, MAX_LANES
 from edgekit.exporters.native.kernels.base import BlockPointers, KernelContext
-from edgekit.exporters.native.kernels.codebook import Codebook, Decoder
+from edgekit.exporters.native.kernels.codebook import Codebook, IndexDecoder
 from edgekit.exporters.native.kernels.epilogue import BlockedKernel, Epilogue, EpilogueEmitter
 from edgekit.exporters.native.kernels.k_groups import ConvFilter, find_k_groups
 from edgekit.exporters.native.layout import BlockedView, Buffer, item_bytes
@@ -101,7 +101,7 @@ class SparseConv(BlockedKernel):
         epilogue = EpilogueEmitter(context, self)
         source_blocks = BlockPointers(context, source)
         tables = self._add_tables(context)
-        decoder = self.codebook and Decoder(context, self.isa.vector_unit, self.codebook)
+        decoder = self.codebook and IndexDecoder(context, self.isa.vector_unit, self.codebook)
 
         for start in code.range(0, source.pixels, self.tile_pixels):
             first_pixel = code.min(start, source.pixels - self.tile_pixels)  # the last tile overlaps the one before
@@ -123,7 +123,7 @@ class SparseConv(BlockedKernel):
                     of_block.store(first_pixel + pixel, self._load_by_pixel(code, sums, pixel, count))
 
     def _decode_block(
-        self, code: FunctionBuilder, decoder: Decoder, tables: _SparseTables, block: Int, target: Value
+        self, code: FunctionBuilder, decoder: IndexDecoder, tables: _SparseTables, block: Int, target: Value
     ) -> _SparseTables:
         """Decode the chunks that hold a block's entries, and return tables that are valid for its channels."""
         codebook = decoder.codebook

@@ -6,12 +6,10 @@ from typing import Any
 
 from edgekit.exporters.native.library.entry_points import LibraryEmitter
 from edgekit.exporters.native.library.photo_interface import PIXEL_FORMATS, PhotoInterface
-from edgekit.exporters.templates import render
+from edgekit.exporters.templates import c_comment, c_type, render
 from edgekit.graph import Shape
 from edgekit.graph.sizes import is_open, largest
 from edgekit.manifest import Port
-
-_C_TYPES = {"float32": "float", "bool": "uint8_t"}
 
 
 def render_header(library: LibraryEmitter) -> str:
@@ -26,19 +24,10 @@ def render_header(library: LibraryEmitter) -> str:
         "thread_bytes": library.scratch_bytes,
         "has_thread_pool": library.module.platform.has_thread_pool,
     }
-    return render(Path(__file__).with_name("model.h.jinja"), values, comment=_safe_in_comment, c_type=_c_type)
-
-
-def _c_type(dtype: str) -> str:
-    return _C_TYPES.get(dtype, f"{dtype}_t")
+    return render(Path(__file__).with_name("model.h.jinja"), values, comment=c_comment, c_type=c_type)
 
 
 def _describe_port(port: Port, shape: Shape) -> dict[str, Any]:
     """An open axis goes by the name of its size, or by a question mark if it is an expression."""
     lengths = [port.open_axes.get(axis, "?") if is_open(length) else length for axis, length in enumerate(shape)]
     return {"port": port, "shape": lengths, "max_count": largest(prod(shape)) if is_open(shape) else None}
-
-
-def _safe_in_comment(name: str) -> str:
-    """Names come from the user's model, and must not be able to end a comment."""
-    return "".join(character if character.isalnum() or character in " ._-:" else "_" for character in name)
