@@ -12,7 +12,7 @@ from edgekit.capture.onnx_symbolic import is_open
 
 _SCATTER_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
 
-implements("NonZero")(evaluate_constants)
+implements("NonZero", "Compress")(evaluate_constants)
 
 
 @implements("Slice")

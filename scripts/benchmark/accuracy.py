@@ -66,7 +66,7 @@ def measure_accuracy(workspace: Workspace) -> Results:
 
 
 def measure_robustness(workspace: Workspace) -> Results:
-    """Measure strict files, files calibrated on few photos, and files calibrated on a quarter of the `val` photos."""
+    """Measure files calibrated on few photos, and files calibrated on a quarter of the `val` photos."""
     rows = []
     for model in workspace.models:
         if not model.startswith("MobileNetV3"):
@@ -76,13 +76,12 @@ def measure_robustness(workspace: Workspace) -> Results:
         calib = open_data(workspace.photos / "calib", val.preprocessing)
         is_fourth = np.arange(len(val)) % 4 == 0
         cases = {
-            "`--strict`": (calib, val, {"strict": True}),
-            "32 photos": (calib[::7][:32], val, {}),
-            "250 other photos": (val[np.flatnonzero(is_fourth)], val[np.flatnonzero(~is_fourth)], {}),
+            "32 photos": (calib[::7][:32], val),
+            "250 other photos": (val[np.flatnonzero(is_fourth)], val[np.flatnonzero(~is_fourth)]),
         }
-        for case, (calibration_photos, test_photos, options) in cases.items():
+        for case, (calibration_photos, test_photos) in cases.items():
             with tempfile.TemporaryDirectory() as out:
-                edgekit.export(MODELS[model].name, calibration_photos, out, "onnx,tflite", **options)
+                edgekit.export(MODELS[model].name, calibration_photos, out, "onnx,tflite")
                 report = edgekit.validate(out, test_photos, reference)
             rows += [[model, case, file.name, *_accuracy_cells(file.accuracy)] for file in report.files]
     yield ROBUSTNESS, rows

@@ -92,6 +92,11 @@ def _tokenized(texts: list[str], **options: Any) -> list[dict[str, np.ndarray]]:
     return [{name: np.array([each[name]]) for name in _MINILM_INPUTS} for each in encoded]
 
 
+def unseen_texts() -> list[dict[str, np.ndarray]]:
+    """Return sentences that do not calibrate MiniLM."""
+    return _tokenized(sentences()[200:700], max_length=256)
+
+
 def _minilm(sources: Sources) -> Export:
     from transformers import AutoModel
 
@@ -122,9 +127,13 @@ NETWORKS: dict[str, Callable[[Sources], Export]] = {
 }
 
 
+def folder_of(name: str, sources: Sources, variant: str) -> Path:
+    return sources.work.joinpath(*(re.sub(r"\W+", "-", part.strip().lower()) for part in (name, variant)))
+
+
 def exported(name: str, sources: Sources, variant: str, **options: Any) -> Path:
     """Return the folder of an export, after making it if it is missing. `options` replace the default arguments."""
-    folder = sources.work / re.sub(r"\W+", "-", name.lower()) / variant
+    folder = folder_of(name, sources, variant)
     if not (folder / "report.json").exists():
         report = edgekit.export(**NETWORKS[name](sources) | {"out": folder, "to": FORMATS} | options)
         print(f"{name}, {variant}:", "; ".join(report.failures) or "passes", flush=True)

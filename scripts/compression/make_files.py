@@ -15,14 +15,13 @@ sys.path.append(str(Path(__file__).resolve().parents[1]))
 import numpy as np
 import torch
 from data_folders import FASHION_MNIST
-from doc_tables import FORMAT_LABELS, DocTable, add_write_option, interval_cell
+from doc_tables import FORMAT_LABELS, DocTable, add_write_option
 from torch import nn
 
 import edgekit
 from edgekit.compress import prune_weights
 from edgekit.data import open_data, spool
 
-FEW_BITS = DocTable("few-bit weights", ["File", "MB", "Top-1 %", "Drop, with 95% interval", "Agreement %"])
 FASHION = DocTable("pruned and tuned", ["File", "MB", "Smaller by", "Top-1 %"])
 SPARSE_TENSORS = DocTable("sparse tensors", ["Format", "Bits per weight", "Outputs against the dense file"])
 ARM_KERNELS = DocTable("sparse float on arm", ["Weights", "MB", "Millions of instructions"])
@@ -37,20 +36,6 @@ def export_once(model: Any, folder: Path, **options: Any) -> edgekit.Report:
 
 def megabytes(file: Any) -> str:
     return f"{file.size_bytes / 1e6:.2f}"
-
-
-def few_bits(options: argparse.Namespace) -> None:
-    common = {"calib": options.photos / "calib", "val": options.photos / "val", "to": "onnx"}
-    export_once("mobilenet_v2", options.work / "v2/dense", storage="dense", **common)  # for time_files.py
-    report = export_once("mobilenet_v2", options.work / "v2/mixed-4", storage="mixed-4", **common)
-    (file,) = report.files
-    drop = interval_cell(file.accuracy.drop, file.accuracy.drop_interval)
-    accuracy = [f"{file.accuracy.top1:.1f}", drop, f"{file.accuracy.agreement:.1f}"]
-    rows = [
-        ["PyTorch", megabytes(report.reference), f"{report.reference.accuracy.top1:.1f}", "", ""],
-        ["ONNX, int8 arithmetic, `--storage mixed-4`", megabytes(file), *accuracy],
-    ]
-    FEW_BITS.publish(rows, options.write)
 
 
 def fashion(options: argparse.Namespace) -> None:
@@ -126,7 +111,7 @@ def arm_kernels(options: argparse.Namespace) -> None:
     ARM_KERNELS.publish(rows, options.write)
 
 
-EXPERIMENTS = {each.__name__: each for each in (few_bits, fashion, channels, sparse_tensors, arm_kernels)}
+EXPERIMENTS = {each.__name__: each for each in (fashion, channels, sparse_tensors, arm_kernels)}
 
 
 def main() -> None:

@@ -17,7 +17,6 @@ SPEED = DocTable(
     "compression speed", ["Change", "Format", "Latency, ms", "Speed-up", "Load, ms", "Memory, MB"], text_columns=2
 )
 BEFORE_AND_AFTER = {
-    "MobileNetV2, `mixed-4` against plain int8": ("v2/dense", "v2/mixed-4"),
     "MobileNetV1, half the MACs": ("mobilenet_v1/whole", "mobilenet_v1/half"),
     "MobileNetV2, half the MACs": ("mobilenet_v2/whole", "mobilenet_v2/half"),
     "MobileNeXt, half the MACs": ("mobilenext/whole", "mobilenext/half"),

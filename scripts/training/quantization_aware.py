@@ -23,7 +23,7 @@ def main() -> None:
     parser.add_argument("--epochs", type=float, default=3, help="for each format")
     options = parser.parse_args()
     photos = PHOTOS / "calib"
-    common = {"to": options.to, "strict": True, "val": PHOTOS / "val"}
+    common = {"to": options.to, "strict": True, "recipe": edgekit.Recipe(learning_time=0), "val": PHOTOS / "val"}
     calibrated = edgekit.export(options.model, photos, options.out / "calibrated", **common)
     trained = edgekit.train(
         options.model, photos, options.out / "trained", method="qat", epochs=options.epochs, **common

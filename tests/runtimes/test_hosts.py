@@ -130,11 +130,15 @@ def test_a_recipe_names_weights_on_another_drive_by_their_whole_path(monkeypatch
     ("system", "machine_name", "left_out"),
     [
         ("linux", "x86_64", set()),
-        ("linux", "aarch64", set()),
-        ("darwin", "arm64", set()),
-        ("win32", "AMD64", set()),
-        ("linux", "ppc64le", {"ai-edge-litert"}),
-        ("darwin", "x86_64", {"ai-edge-litert", "torch", "llvmlite", "accelerate", "timm", "torchvision"}),
+        ("linux", "aarch64", {"tflite-micro"}),
+        ("darwin", "arm64", {"tflite-micro"}),
+        ("win32", "AMD64", {"tflite-micro"}),
+        ("linux", "ppc64le", {"ai-edge-litert", "tflite-micro"}),
+        (
+            "darwin",
+            "x86_64",
+            {"ai-edge-litert", "tflite-micro", "torch", "llvmlite", "accelerate", "timm", "torchvision"},
+        ),
     ],
 )
 def test_a_dependency_is_left_out_only_where_it_has_no_wheel(system, machine_name, left_out):

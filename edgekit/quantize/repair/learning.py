@@ -12,7 +12,7 @@ import torch
 
 from edgekit.quantize.executor import Executor
 from edgekit.quantize.learning.samples import STEP_SAMPLES, draw_batches
-from edgekit.quantize.quantizer import Quantizer
+from edgekit.quantize.quantizer import Quantizer, Techniques
 from edgekit.quantize.repair.trials import QuantizationTrial, try_techniques
 from edgekit.quantize.repair.validation_set import ValidationSet
 from edgekit.quantize.weights.storage import is_low_bit
@@ -56,18 +56,17 @@ class Learning:
         return None
 
     def run(self, steps: int) -> QuantizationTrial:
-        changes = {
-            "reconstruction_samples": self._learns_rounding * steps * _RECONSTRUCTION_SAMPLES_PER_STEP,
-            "range_steps": self._learns_ranges * steps,
-        }
         best = self.start
-        for technique, effort in changes.items():
-            if effort:
-                techniques = replace(best.techniques, **{technique: effort})
-                learned = try_techniques(self.quantizer, self.validation_set, best.plan, techniques)
-                if learned.distortion < best.distortion and (learned.passes or not best.passes):
-                    best = learned
+        if self._learns_rounding:
+            samples = _RECONSTRUCTION_SAMPLES_PER_STEP * steps
+            best = self._better_of(best, replace(best.techniques, reconstruction_samples=samples))
+        if self._learns_ranges:
+            best = self._better_of(best, replace(best.techniques, range_steps=steps))
         return best
+
+    def _better_of(self, trial: QuantizationTrial, techniques: Techniques) -> QuantizationTrial:
+        learned = try_techniques(self.quantizer, self.validation_set, trial.plan, techniques)
+        return learned if learned.distortion < trial.distortion and (learned.passes or not trial.passes) else trial
 
     @property
     def _learns_rounding(self) -> bool:

@@ -38,7 +38,7 @@ def allocate_bits(
     errors, readers = weight_errors(graph, statistics, layers), dict[str, list[Node]]()
     for layer in layers:
         readers.setdefault(layer.inputs[1], []).append(layer)
-    counts = [np.count_nonzero(graph[weight].values) for weight in readers]
+    counts = [int(np.count_nonzero(graph[weight].values)) for weight in readers]
     options = [
         list(_options(graph, sharing[0], rules, sum(errors[layer.output] for layer in sharing) + _MIN_ERROR))
         for sharing in readers.values()
@@ -85,7 +85,7 @@ def _least_error(options: list[list[_Option]], counts: list[int], budget_bits: f
         least = totals.min(0)
 
     chosen, spare_units = [], _BUDGET_UNITS
-    for each, choice, cost in zip(options[::-1], choices[::-1], costs[::-1], strict=True):
+    for each, choice, units in zip(options[::-1], choices[::-1], costs[::-1], strict=True):
         chosen.append(each[choice[spare_units]])
-        spare_units -= cost[choice[spare_units]]
+        spare_units -= units[choice[spare_units]]
     return chosen[::-1]

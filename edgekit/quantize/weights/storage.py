@@ -121,7 +121,7 @@ def large_layers(graph: Graph) -> list[Node]:
 
     def is_large(layer: Node) -> bool:
         weight = graph[layer.inputs[1]]
-        return weight.size >= _MIN_LOW_BIT_WEIGHTS and weight.values.any() and graph[layer.inputs[0]].data is None
+        return weight.size >= _MIN_LOW_BIT_WEIGHTS and bool(weight.values.any()) and graph[layer.inputs[0]].data is None
 
     return [layer for layer in graph.layers() if is_large(layer) and not (layer.synthetic or graph.is_depthwise(layer))]
 
