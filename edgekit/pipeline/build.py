@@ -80,7 +80,7 @@ def build(
         plan=quantized.plan,
         layers=layers,
         was_repaired=quantized.was_repaired,
-        learning_note=quantized.learning_note(),
+        learning_note=quantized.learning_note,
     )
 
 

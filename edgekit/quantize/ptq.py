@@ -87,30 +87,12 @@ class QuantizedGraph:
     was_repaired: bool = False
     """Whether the validation split showed too much error, so that more layers stay in float."""
     learning_steps: int | None = None
-    unlearned_distortion: float | None = None
+    """None if there was no cause to learn."""
+    learning_note: str | None = None
 
     @property
     def plan(self) -> ResolvedPlan:
         return _as_stored(self.trial.plan).model_copy(update={"learning_steps": self.learning_steps})
-
-    def learning_note(self) -> str | None:
-        """Return what learning has gained, if it was tried."""
-        if self.learning_steps is None:
-            return None
-        if not self.learning_steps:
-            return "nothing was learned, for lack of time or samples: give a longer --learning-time"
-        techniques = self.trial.techniques
-        kept = [
-            name
-            for name, effort in (("rounding", techniques.reconstruction_samples), ("ranges", techniques.range_steps))
-            if effort
-        ]
-        if not kept:
-            return "learning gained nothing on the validation split, and was left out"
-        return (
-            f"learning the {' and the '.join(kept)} took the distortion on the validation split from "
-            f"{self.unlearned_distortion:.3g} to {self.trial.distortion:.3g}"
-        )
 
     def with_weights_of(self, simulated: Graph) -> "QuantizedGraph":
         """`simulated` must have the same quantization parameters."""
@@ -155,34 +137,14 @@ def quantize_graph(
         repaired = fall_back_to_float(quantizer, validation_set, default)
         was_repaired = repaired is not default
         default = add_margin(quantizer, validation_set, repaired)
-    first = replace(_finished(quantizer, calibration, default), was_repaired=was_repaired)
-    yield first
+    trial, steps, note = with_low_bit_weights(quantizer, validation_set, default), None, None
+    if validation_set:
+        trial, steps, note = Learning(quantizer, validation_set, trial, default).result(calibration.learned)
+    yield QuantizedGraph(quantizer, trial, trial.simulated, was_repaired, steps, note)
     for plan in quantizer.more_precise_plans(default.plan):
-        trial = with_low_bit_weights(quantizer, validation_set, try_plan(quantizer, validation_set, plan))
-        # The time for learning is spent, so a plan must gain more than that did.
-        if not first.learning_steps or trial.distortion < first.trial.distortion:
-            yield QuantizedGraph(quantizer, trial, trial.simulated, learning_steps=first.learning_steps and 0)
-
-
-def _finished(quantizer: Quantizer, calibration: GraphCalibration, in_8_bits: QuantizationTrial) -> QuantizedGraph:
-    trial = with_low_bit_weights(quantizer, calibration.validation_set, in_8_bits)
-    result = QuantizedGraph(quantizer, trial, trial.simulated)
-    if calibration.validation_set is None:
-        return result
-    learning = Learning(quantizer, calibration.validation_set, trial, in_8_bits)
-    steps = learning.steps()
-    if steps:
-        key = (
-            quantizer.format,
-            quantizer.recipe.model_dump_json(exclude={"plans", "learning_time"}),
-            trial.plan,
-            steps,
-        )
-        if key not in calibration.learned:
-            calibration.learned[key] = learning.run(steps)
-        learned = calibration.learned[key]
-        result = QuantizedGraph(quantizer, learned, learned.simulated, unlearned_distortion=trial.distortion)
-    return replace(result, learning_steps=steps)
+        other = with_low_bit_weights(quantizer, validation_set, try_plan(quantizer, validation_set, plan))
+        if not steps or other.distortion < trial.distortion:  # the time for learning is spent
+            yield QuantizedGraph(quantizer, other, other.simulated, learning_steps=None if steps is None else 0)
 
 
 def pareto_plans(graph: Graph, calibration: GraphCalibration, format: Format, recipe: Recipe) -> list[ResolvedPlan]:

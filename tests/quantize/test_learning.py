@@ -172,7 +172,7 @@ def test_learning_that_does_harm_is_left_out(model, monkeypatch):
     monkeypatch.setattr(ranges, "_LEARNING_RATE", 50.0)
     result = default_result(model, strict=True, learning_time=15)
     assert result.plan.learning_steps and not result.trial.techniques.range_steps
-    assert "gained nothing" in result.learning_note()
+    assert "gained nothing" in result.learning_note
 
 
 def test_the_recipe_gives_the_same_file_on_a_machine_of_another_pace(model, tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ from edgekit.graph import Graph, Kind, Node
 from edgekit.graph.float_only import must_stay_float
 from edgekit.manifest import Format
 from edgekit.quantize.calibration.statistics import Statistics
-from edgekit.quantize.formats import FormatRules
+from edgekit.quantize.formats import FormatRules, suits_dynamic_quantization
 from edgekit.quantize.mixed_precision.singularities import singularity_guards
 from edgekit.quantize.weights.dynamic import dynamic_layers
 from edgekit.quantize.weights.storage import low_bit_layers
@@ -77,6 +77,8 @@ def _lacks_wider_kernel(graph: Graph, node: Node, rules: FormatRules, recipe: Re
 
 
 def _static_low_bit_layers(graph: Graph, rules: FormatRules, recipe: Recipe) -> set[str]:
+    if suits_dynamic_quantization(graph) and not recipe.strict:  # its few other layers are not worth static int8
+        return set()
     dynamic = [] if recipe.strict else dynamic_layers(graph, keep_exact=())
     return {layer.output for layer in low_bit_layers(graph, rules, recipe.storage) if layer not in dynamic}
 

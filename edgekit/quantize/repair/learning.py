@@ -5,8 +5,9 @@ allows at the measured pace, up to a limit that depends on the time and the samp
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
@@ -17,7 +18,8 @@ from edgekit.quantize.repair.trials import QuantizationTrial, try_techniques
 from edgekit.quantize.repair.validation_set import ValidationSet
 from edgekit.quantize.weights.storage import is_low_bit
 
-DEFAULT_SECONDS = 120
+_DEFAULT_SECONDS = 120
+_TOO_LITTLE = "nothing was learned, for lack of time or samples: give a longer --learning-time"
 
 # These are heuristics.
 _MIN_ERROR_TO_TOLERANCE = 0.5
@@ -33,6 +35,12 @@ _USABLE_SHARE = 0.85
 """Of the time. The rest is for rounding and measuring the results."""
 
 
+class Learned(NamedTuple):
+    trial: QuantizationTrial
+    steps: int | None
+    note: str | None
+
+
 @dataclass(frozen=True)
 class Learning:
     quantizer: Quantizer
@@ -41,7 +49,18 @@ class Learning:
     in_8_bits: QuantizationTrial
     """The same plan, with the error of its activations alone."""
 
-    def steps(self) -> int | None:
+    def result(self, cache: dict[Hashable, QuantizationTrial]) -> Learned:
+        """`cache` has the results so far for this graph and these samples."""
+        steps, quantizer = self._steps(), self.quantizer
+        if not steps:
+            return Learned(self.start, steps, None if steps is None else _TOO_LITTLE)
+        settings = quantizer.recipe.model_dump_json(exclude={"plans", "learning_time"})
+        key = (quantizer.format, settings, self.start.plan, steps)
+        if key not in cache:
+            cache[key] = self._run(steps)
+        return Learned(cache[key], steps, self._note(cache[key]))
+
+    def _steps(self) -> int | None:
         """Return the recipe's steps, or those that its time allows. None if there is no cause to learn."""
         recipe, stored = self.quantizer.recipe, self.quantizer.recipe.plans.get(self.quantizer.format)
         if recipe.learning_time == 0 or not (self._learns_rounding or self._learns_ranges):
@@ -52,10 +71,10 @@ class Learning:
             return self._steps_within(recipe.learning_time)
         cannot_fall_back = recipe.strict or is_low_bit(recipe.storage)
         if cannot_fall_back and not recipe.fast and self.start.error_to_tolerance > _MIN_ERROR_TO_TOLERANCE:
-            return self._steps_within(DEFAULT_SECONDS)
+            return self._steps_within(_DEFAULT_SECONDS)
         return None
 
-    def run(self, steps: int) -> QuantizationTrial:
+    def _run(self, steps: int) -> QuantizationTrial:
         best = self.start
         if self._learns_rounding:
             samples = _RECONSTRUCTION_SAMPLES_PER_STEP * steps
@@ -67,6 +86,14 @@ class Learning:
     def _better_of(self, trial: QuantizationTrial, techniques: Techniques) -> QuantizationTrial:
         learned = try_techniques(self.quantizer, self.validation_set, trial.plan, techniques)
         return learned if learned.distortion < trial.distortion and (learned.passes or not trial.passes) else trial
+
+    def _note(self, trial: QuantizationTrial) -> str:
+        efforts = {"rounding": trial.techniques.reconstruction_samples, "ranges": trial.techniques.range_steps}
+        kept = " and the ".join(name for name, effort in efforts.items() if effort)
+        if not kept:
+            return "learning gained nothing on the validation split, and was left out"
+        change = f"from {self.start.distortion:.3g} to {trial.distortion:.3g}"
+        return f"learning the {kept} took the distortion on the validation split {change}"
 
     @property
     def _learns_rounding(self) -> bool:
