@@ -198,7 +198,8 @@ class CandidateEvaluator:
             times_ms = self._time([path] if is_baseline else [path, baseline_folder / path.name])
             if estimated_ms := self._estimate_latency(path):
                 candidate.latency_ms, candidate.latency_is_estimate = estimated_ms, True
-        weights = low_bit_weights(calibrated.captured.graph, built.format, recipe.with_options(storage="mixed-4"))
+        with_bit_budget = recipe.with_options(storage="mixed-4")
+        weights = low_bit_weights(calibrated.captured.graph, built.format, with_bit_budget, built.plan)
         candidate.weights, candidate.fewest_bits = weights
         candidate.seconds = self.clock.spent - started
         learning_steps = built.plan.learning_steps if built.plan else None

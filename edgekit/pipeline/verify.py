@@ -164,7 +164,7 @@ def _sample_failures(prepared: Prepared) -> list[str]:
 
 
 def _build_notes(prepared: Prepared, built: Built) -> list[str]:
-    notes = storage_notes(prepared.captured.graph, built.format, built.recipe)
+    notes = storage_notes(prepared.captured.graph, built.format, built.recipe, built.plan)
     if built.learning_note:
         notes.append(f"{built.path.name}: {built.learning_note}")
     if built.was_repaired:

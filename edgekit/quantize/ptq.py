@@ -25,7 +25,7 @@ from edgekit.quantize.repair.fallback import add_margin, fall_back_to_float
 from edgekit.quantize.repair.learning import Learning
 from edgekit.quantize.repair.trials import QuantizationTrial, try_plan, with_low_bit_weights
 from edgekit.quantize.repair.validation_set import ValidationSet
-from edgekit.quantize.weights.dynamic import dynamic_layers, quantize_dynamically
+from edgekit.quantize.weights.dynamic import multiplying_floats, quantize_dynamically
 from edgekit.quantize.weights.layers import quantize_weights
 from edgekit.quantize.weights.storage import is_low_bit, large_layers, low_bit_layers, low_bit_storages, weight_count
 from edgekit.quantize.weights.weight_only import shrink_float_weights
@@ -175,7 +175,7 @@ def dynamic_graph(graph: Graph, format: Format, recipe: Recipe, preprocessing: P
     """Quantize without samples: int8 weights, and activations that get their ranges as the file runs."""
     keep_exact = {node.output for node in graph.nodes if recipe.precision_of(node.module) == "float32"}
     rules = rules_for_recipe(format, recipe)
-    float32 = graph.producers().keys() - {layer.output for layer in dynamic_layers(graph, keep_exact)}
+    float32 = multiplying_floats(graph, graph.producers())
     storages = low_bit_storages(graph, None, rules, recipe.storage, float32, keep_exact)
     graph = quantize_dynamically(quantize_weights(graph, None, rules, storages), None, rules, keep_exact)
     graph = shrink_float_weights(graph, None, recipe.storage, keep_exact, graph)
@@ -190,19 +190,22 @@ class LowBitWeights(NamedTuple):
     """The least mean that the format can store them in."""
 
 
-def low_bit_weights(graph: Graph, format: Format, recipe: Recipe) -> LowBitWeights:
-    rules = rules_for_recipe(format, recipe)
-    layers = low_bit_layers(graph, rules, recipe.storage, graph.producers() if recipe.precision == "float32" else ())
+def low_bit_weights(graph: Graph, format: Format, recipe: Recipe, plan: ResolvedPlan | None) -> LowBitWeights:
+    """Without a plan, no layer is static int8."""
+    rules, float32 = rules_for_recipe(format, recipe), set(plan.float32 if plan else graph.producers())
+    may_be_dynamic = recipe.precision == "int8" and not recipe.strict
+    float32 = multiplying_floats(graph, float32) if may_be_dynamic else float32
+    layers = low_bit_layers(graph, rules, recipe.storage, float32)
     counts = [weight_count(graph, [layer]) for layer in layers]
     bits = [min(rules.stored_bits(graph, layer), default=8) for layer in layers]
     return LowBitWeights(weight_count(graph, layers), float(np.average(bits, weights=counts)) if layers else 8)
 
 
-def storage_notes(graph: Graph, format: Format, recipe: Recipe) -> list[str]:
+def storage_notes(graph: Graph, format: Format, recipe: Recipe, plan: ResolvedPlan | None) -> list[str]:
     """Say so if many of the weights that a storage of under 8 bits is meant for keep their 8."""
     if not is_low_bit(recipe.storage) or not large_layers(graph):
         return []
-    share = 1 - low_bit_weights(graph, format, recipe).number / weight_count(graph, large_layers(graph))
+    share = 1 - low_bit_weights(graph, format, recipe, plan).number / weight_count(graph, large_layers(graph))
     note = f"the {format} file keeps 8 bits for {share:.0%} of its weights, as it cannot store them as {recipe.storage}"
     return [note] if share > _NOTEWORTHY_SHARE else []
 

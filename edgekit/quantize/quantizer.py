@@ -39,7 +39,7 @@ from edgekit.quantize.mixed_precision.layer_errors import layer_errors
 from edgekit.quantize.mixed_precision.plan import PrecisionPlan, TensorUsers
 from edgekit.quantize.mixed_precision.planner import PrecisionPlanner
 from edgekit.quantize.weights.bias_correction import correct_biases
-from edgekit.quantize.weights.dynamic import dynamic_layers, quantize_dynamically
+from edgekit.quantize.weights.dynamic import multiplying_floats, quantize_dynamically
 from edgekit.quantize.weights.int16 import multiply_in_int16
 from edgekit.quantize.weights.layers import layers_with_shared_weights, quantize_weights
 from edgekit.quantize.weights.storage import bit_width, is_low_bit, low_bit_storages
@@ -143,7 +143,7 @@ class Quantizer:
         """Return the storage of each layer that gets fewer than 8 bits."""
         if plan.float32 not in self._cached_storages:
             graph, keep_exact = self.graph, self._constraints.keep_exact
-            float32 = plan.float32 - {layer.output for layer in dynamic_layers(graph, keep_exact)}
+            float32 = plan.float32 if self.recipe.strict else multiplying_floats(graph, plan.float32)
             storages = low_bit_storages(graph, self.statistics, self.rules, self.recipe.storage, float32, keep_exact)
             self._cached_storages[plan.float32] = storages
         return self._cached_storages[plan.float32]

@@ -21,6 +21,7 @@ from edgekit.quantize import calibrate_graph, check_storage, storage_notes
 from edgekit.quantize.weights import codebooks
 from edgekit.quantize.weights.int8_rounding import RowLimits
 from edgekit.quantize.weights.storage import quantize_rows
+from edgekit.recipe import FASTEST
 from support.graphs import STOCK_FORMATS, Lambda, noise, predict, prepare, snr_db
 
 X = noise(16, 256, 3, 3)
@@ -183,11 +184,11 @@ def test_low_bit_weights_cost_their_bits_and_keep_the_signal_that_theory_allows(
     assert snr_db(edgekit.load(small)(X), predict(module, X)[0]) > least_db
     assert snr_db(edgekit.load(written(build, tmp_path, "tflite", storage))(X), predict(module, X)[0]) > least_db
     assert edgekit.inspect(small).layers[0].encoding == "codebook int8"
-    recipe = build.recipe.with_options(storage=storage)
+    recipe, plan = build.recipe.with_options(storage=storage), FASTEST if precision == "int8" else None
     is_packed = precision == "int8" and storage in ("int4", "binary")
     expected = f"the tflite file keeps 8 bits for 100% of its weights, as it cannot store them as {storage}"
-    assert storage_notes(build.graph, "tflite", recipe) == ([] if is_packed else [expected])
-    assert not storage_notes(build.graph, "onnx", recipe)
+    assert storage_notes(build.graph, "tflite", recipe, plan) == ([] if is_packed else [expected])
+    assert not storage_notes(build.graph, "onnx", recipe, plan)
 
 
 @pytest.mark.parametrize("format", STOCK_FORMATS)

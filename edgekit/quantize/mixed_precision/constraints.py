@@ -8,10 +8,8 @@ from edgekit.graph import Graph, Kind, Node
 from edgekit.graph.float_only import must_stay_float
 from edgekit.manifest import Format
 from edgekit.quantize.calibration.statistics import Statistics
-from edgekit.quantize.formats import FormatRules, suits_dynamic_quantization
+from edgekit.quantize.formats import FormatRules
 from edgekit.quantize.mixed_precision.singularities import singularity_guards
-from edgekit.quantize.weights.dynamic import dynamic_layers
-from edgekit.quantize.weights.storage import low_bit_layers
 from edgekit.recipe import Recipe
 
 _MIN_MAGNITUDE, _MAX_MAGNITUDE = 1e-15, 1e15
@@ -50,7 +48,6 @@ def find_constraints(
     never_quantized = must_stay_float(graph)
     guards = set() if recipe.strict else singularity_guards(graph)
     on_state_path = set() if recipe.strict else _state_path(graph)
-    needs_int8_to_pack = set() if rules.packs_float_layers else _static_low_bit_layers(graph, rules, recipe)
     float32, int8 = {}, set()
     for node in graph.nodes:
         asked = recipe.precision_of(node.module)
@@ -64,23 +61,11 @@ def find_constraints(
             float32[node.output] = FloatReason.STATE
         elif _has_extreme_values(node, statistics, recipe.strict):
             float32[node.output] = FloatReason.EXTREME_VALUES
-        elif asked == "int8" or node.output in needs_int8_to_pack or _lacks_wider_kernel(graph, node, rules, recipe):
-            int8.add(node.output)
+        elif asked == "int8" or (recipe.strict and not rules.has_int16_kernel(graph, node)):
+            int8.add(node.output)  # with an int16 kernel, a strict node gets 16 bits or 8, as the planner finds best
     if recipe.strict:
         _require_integer_kernels(graph, format, float32)
     return PrecisionConstraints(float32, frozenset(int8))
-
-
-def _lacks_wider_kernel(graph: Graph, node: Node, rules: FormatRules, recipe: Recipe) -> bool:
-    """A strict node that has an int16 kernel gets 16 bits or 8, as the planner finds best."""
-    return recipe.strict and not rules.has_int16_kernel(graph, node)
-
-
-def _static_low_bit_layers(graph: Graph, rules: FormatRules, recipe: Recipe) -> set[str]:
-    if suits_dynamic_quantization(graph) and not recipe.strict:  # its few other layers are not worth static int8
-        return set()
-    dynamic = [] if recipe.strict else dynamic_layers(graph, keep_exact=())
-    return {layer.output for layer in low_bit_layers(graph, rules, recipe.storage) if layer not in dynamic}
 
 
 def _state_path(graph: Graph) -> set[str]:

@@ -54,6 +54,11 @@ def dynamic_layers(graph: Graph, keep_exact: Collection[str]) -> list[Node]:
     return [node for node in candidates if graph[node.inputs[0]].quantization is None]
 
 
+def multiplying_floats(graph: Graph, float32: Collection[str]) -> set[str]:
+    """Return those of a plan's float nodes that do not become dynamic."""
+    return set(float32) - {layer.output for layer in dynamic_layers(graph, keep_exact=())}
+
+
 def inputs_by_sensitivity(graph: Graph, statistics: Statistics, rules: FormatRules) -> list[str]:
     """Return the dynamic layers' inputs, by the falling error that one range for all their tokens would cause."""
     errors = {}
