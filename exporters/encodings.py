@@ -22,8 +22,8 @@ _MAX_CODEBOOK_ENTRIES = 256
 """An index fits one byte."""
 MAX_HUFFMAN_SYMBOLS = 64
 """Only few-bit weights get Huffman codes. They would shrink most int8 weights too, but hide them from other tools."""
-_MAX_HUFFMAN_SHARE = 0.9
-"""Of the size with indices of one width. A heuristic: a Huffman code takes about twice as long to decode."""
+_MAX_HUFFMAN_SHARE = 0.8
+"""Of the size with indices of one width. A heuristic: decoding takes three times the time, and five times the memory."""
 _DECODER_BYTES = 600
 """About what the operators and tables of one decoding stage add to an ONNX file."""
 _MIN_ENCODED_BYTES = 2 * _DECODER_BYTES

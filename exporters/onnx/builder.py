@@ -19,6 +19,7 @@ class OnnxBuilder:
     def __init__(self, port_names: Collection[str]) -> None:
         self.nodes: list[onnx.NodeProto] = []
         self.initializers: list[onnx.TensorProto] = []
+        self.value_infos: list[onnx.ValueInfoProto] = []
         self.opset = 13
         """The lowest with per-channel scales. Raise it before using anything newer."""
         self.module = ""
@@ -99,6 +100,12 @@ class OnnxBuilder:
 
     def slice(self, x: str, axis: int, start: int, stop: int, step: int = 1) -> str:
         return self.node("Slice", x, *(self.integers([value]) for value in (start, stop, axis, step)))
+
+    def compress(self, x: str, condition: str, count: int) -> str:
+        """Keep `count` of a vector's int32s. ONNX Runtime folds no node whose size the file leaves it to find out."""
+        kept = self.node("Compress", x, condition, axis=0)
+        self.value_infos.append(helper.make_tensor_value_info(kept, onnx.TensorProto.INT32, [count]))
+        return kept
 
     def reshape(self, x: str, shape: Sequence[int]) -> str:
         return self.node("Reshape", x, self.integers(shape))

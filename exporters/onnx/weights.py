@@ -113,8 +113,9 @@ def _huffman_decoded(b: OnnxBuilder, levels: list[HuffmanLevel], branches: str |
     # The table has the deeper values in their order, and then the entries, which negative indices reach.
     zero = b.constant(0, np.int32)
     shifted = b.node("Sub", numbers, b.constant(len(level.entries), np.int32))
-    goes_on = b.node("GreaterOrEqual", shifted, zero)
-    deeper_values = _huffman_decoded(b, deeper, b.node("Compress", shifted, goes_on, axis=0))
+    # Not GreaterOrEqual: in opset 13 ONNX Runtime cannot infer its shape, and so would decode on every run.
+    goes_on = b.node("Greater", shifted, b.constant(-1, np.int32))
+    deeper_values = _huffman_decoded(b, deeper, b.compress(shifted, goes_on, deeper[0].bits.count))
     indices = b.node("Where", goes_on, b.node("CumSum", b.cast(goes_on, np.int32), zero, exclusive=1), shifted)
     return b.node("Gather", b.node("Concat", deeper_values, b.constant(level.entries), axis=0), indices)
 

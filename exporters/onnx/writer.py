@@ -43,7 +43,9 @@ def write(graph: Graph, manifest: Manifest, path: Path) -> None:
     inputs, outputs = list(map(_value_info, manifest.inputs)), list(map(_value_info, manifest.outputs))
     opsets = [helper.make_opsetid("", builder.opset)]
     model = helper.make_model(
-        helper.make_graph(builder.nodes, "model", inputs, outputs, builder.initializers),
+        helper.make_graph(
+            builder.nodes, "model", inputs, outputs, builder.initializers, value_info=builder.value_infos
+        ),
         opset_imports=opsets,
         ir_version=helper.find_min_ir_version_for(opsets),
         producer_name="edgekit",

@@ -19,7 +19,7 @@ from edgekit.exporters.readers.weights import StoredWeight, as_four_bits, is_tab
 _SCALING = {"DequantizeLinear", "Mul", "Cast"}
 """The operators between a weight's quantized or float16 values and its layer."""
 _LAYOUT = {"Concat", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"}
-_DECODING = _LAYOUT | {"Gather", "Cast", "Mul", "Add", "Sub", "CumSum", "GreaterOrEqual", "Compress", "Where"}
+_DECODING = _LAYOUT | {"Gather", "Cast", "Mul", "Add", "Sub", "CumSum", "Greater", "Compress", "Where"}
 """The operators that decode sparse, codebook and bit-packed weights, or that rearrange those of another tool."""
 
 

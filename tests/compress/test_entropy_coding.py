@@ -22,6 +22,7 @@ from edgekit.quantize.weights import bit_allocation
 from edgekit.quantize.weights.int8_rounding import MIN_WEIGHT_SCALE, RowLimits
 from edgekit.quantize.weights.sensitivity import weight_errors
 from edgekit.quantize.weights.storage import low_bit_storages, quantize_rows
+from edgekit.runtimes.harness.onnx_engine import OnnxEngine
 from support.graphs import Lambda, noise, predict, prepare, snr_db
 
 LIMITS = RowLimits(64, MIN_WEIGHT_SCALE)
@@ -126,7 +127,7 @@ def test_each_format_gets_only_what_it_stores(branches):
     assert (native["loud#conv"], native["quiet#conv"]) == ("codebook-5", "codebook-3")
 
 
-def test_a_mixed_file_has_its_size_and_opens_as_a_model(branches, tmp_path):
+def test_a_mixed_file_has_its_size_is_decoded_once_and_opens_as_a_model(branches, tmp_path):
     module, build = branches
     x = noise(8, 384, 3, 3)
     build.recipe = build.recipe.with_options(storage="mixed-3.4", learning_time=0)
@@ -135,5 +136,7 @@ def test_a_mixed_file_has_its_size_and_opens_as_a_model(branches, tmp_path):
     assert "huffman int8" in {layer.encoding for layer in layers}
     assert 3.2 < 8 * sum(layer.size_bytes for layer in layers) / sum(layer.weights for layer in layers) <= 3.45
     assert snr_db(edgekit.load(path)(x), predict(module, x)[0]) > 18
+    folded = onnx.load_from_string(OnnxEngine(str(path), 1, {}).optimized_graph()["graph"])
+    assert not {node.op_type for node in folded.graph.node} & {"Compress", "Gather", "CumSum", "Conv"}
     edgekit.export(path, x, tmp_path / "again", "onnx")
     np.testing.assert_allclose(edgekit.load(tmp_path / "again" / "model.onnx")(x), edgekit.load(path)(x), atol=0.05)

@@ -7,6 +7,7 @@ program, with the traces of the training loss's Hessian for the errors.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from math import ceil
 from typing import NamedTuple
 
@@ -20,6 +21,8 @@ from edgekit.quantize.weights.sensitivity import PROBE_BITS, weight_errors
 
 _BUDGET_UNITS = 2**15
 """Each option's size is rounded up to one of these. With 100 layers, that wastes about 0.15% of the budget."""
+_MAX_ENTROPY_CODED_WEIGHTS = 6_000_000
+"""A limit on memory: while it loads the file, ONNX Runtime holds about 55 bytes for each such weight."""
 _MIN_ERROR = 1e-12
 """So that spare bits also go to a layer that the samples showed no use of."""
 
@@ -39,6 +42,8 @@ def allocate_bits(
     for layer in layers:
         readers.setdefault(layer.inputs[1], []).append(layer)
     counts = [int(np.count_nonzero(graph[weight].values)) for weight in readers]
+    if sum(counts) > _MAX_ENTROPY_CODED_WEIGHTS:
+        rules = replace(rules, has_entropy_coding=False)
     options = [
         list(_options(graph, sharing[0], rules, sum(errors[layer.output] for layer in sharing) + _MIN_ERROR))
         for sharing in readers.values()
