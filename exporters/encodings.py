@@ -23,7 +23,7 @@ _MAX_CODEBOOK_ENTRIES = 256
 MAX_HUFFMAN_SYMBOLS = 64
 """Only few-bit weights get Huffman codes. They would shrink most int8 weights too, but hide them from other tools."""
 _MAX_HUFFMAN_SHARE = 0.8
-"""Of the size with indices of one width. A heuristic: decoding takes three times the time, and five times the memory."""
+"""Of the size with fixed-width indices. A heuristic: it takes three times as long to decode, in five times the RAM."""
 _DECODER_BYTES = 600
 """About what the operators and tables of one decoding stage add to an ONNX file."""
 _MIN_ENCODED_BYTES = 2 * _DECODER_BYTES

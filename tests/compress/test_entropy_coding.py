@@ -33,7 +33,8 @@ def bell(seed, deviation, count):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_onnx_runtime_decodes_exactly_what_was_encoded(seed):
+def test_onnx_runtime_decodes_exactly_what_was_encoded(seed, monkeypatch):
+    monkeypatch.setattr(encodings, "_MAX_HUFFMAN_SHARE", 2)  # also where it would not pay
     random = np.random.default_rng(seed)
     values = bell(seed, random.uniform(0.6, 6), random.integers(100_000, 150_000)).astype(np.float32)
     values *= random.random(len(values)) < random.choice([1, 1, 0.3])
