@@ -42,7 +42,7 @@ from edgekit.quantize.weights.bias_correction import correct_biases
 from edgekit.quantize.weights.dynamic import multiplying_floats, quantize_dynamically
 from edgekit.quantize.weights.int16 import multiply_in_int16
 from edgekit.quantize.weights.layers import layers_with_shared_weights, quantize_weights
-from edgekit.quantize.weights.storage import bit_width, is_low_bit, low_bit_storages
+from edgekit.quantize.weights.storage import bit_width, is_low_bit, low_bit_errors, low_bit_storages
 from edgekit.quantize.weights.weight_only import shrink_float_weights
 from edgekit.recipe import Recipe, ResolvedPlan
 from edgekit.results.report import LayerError
@@ -192,7 +192,9 @@ class Quantizer:
         return self._ranges(plan, IN_8_BITS).total_error
 
     def layer_errors(self, plan: PrecisionPlan) -> list[LayerError]:
-        return layer_errors(plan, self.planner.estimator, self._constraints, plan.float32 - self._float_nodes(plan))
+        int16_nodes = plan.float32 - self._float_nodes(plan)
+        of_low_bits = low_bit_errors(self.graph, self.statistics, self.low_bit_storages(plan))
+        return layer_errors(plan, self.planner.estimator, self._constraints, int16_nodes, of_low_bits)
 
     @cached_property
     def planner(self) -> PrecisionPlanner:

@@ -14,6 +14,8 @@ from edgekit.cli import create_app
 from edgekit.data import Preprocessing
 from edgekit.optimization import evaluator
 from edgekit.optimization.inputs import SearchInputs
+from edgekit.optimization.space import SearchSpace
+from edgekit.quantize.repair.learning import Learning
 from edgekit.results.report import Report
 from edgekit.results.tradeoff import Structure
 
@@ -86,6 +88,18 @@ def test_a_size_is_met_after_a_kill_and_the_recipe_rebuilds_the_file(tmp_path, m
     assert (out / "report.html").read_text().count("expected drop") > len(first + later)
     assert rebuilt(out, CALIB, "model.onnx") == (out / "model.onnx").read_bytes()
     assert all(torch.equal(value, model().state_dict()[key]) for key, value in before.items())
+
+
+def test_the_best_candidate_is_learned_once_and_the_recipe_rebuilds_it(tmp_path, monkeypatch):
+    runs, run = [], Learning._run
+    monkeypatch.setattr(Learning, "_run", lambda self, steps: runs.append(steps) or run(self, steps))
+    monkeypatch.setattr(SearchSpace, "dimensions_for_size", lambda _: [])
+    recipe = edgekit.Recipe(learning_time=20)
+    report = edgekit.optimize(model(), CALIB, tmp_path / "out", "tflite", max_size=60_000, recipe=recipe)
+
+    assert report.ok and chosen(report).setting.learned and len(runs) == 1
+    assert chosen(report).size_bytes == report.files[0].size_bytes <= 60_000
+    assert rebuilt(tmp_path / "out", CALIB, "model.tflite") == (tmp_path / "out" / "model.tflite").read_bytes()
 
 
 def test_a_tuned_model_never_sees_what_judges_it_and_moves_with_its_recipe(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """Huffman codes in ONNX files, and the bit allocation that uses them."""
 
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -113,6 +114,16 @@ def test_the_measured_errors_follow_what_each_layer_adds(branches):
     _, build = branches
     errors = weight_errors(build.graph, build.statistics, build.graph.layers())
     assert errors["loud#conv"] / errors["quiet#conv"] == pytest.approx(16, rel=0.25)
+
+
+def test_the_report_charges_a_layer_for_its_few_bits(branches):
+    _, build = branches
+
+    def errors(storage):
+        quantizer = replace(build, recipe=build.recipe.with_options(storage=storage)).quantizer("onnx")
+        return {layer.module: layer.error for layer in quantizer.layer_errors(quantizer.first_plan())}
+
+    assert errors("int3")["loud"] > 3 * errors("int4")["loud"] > 15 * errors("int8")["loud"]
 
 
 def test_each_format_gets_only_what_it_stores(branches):

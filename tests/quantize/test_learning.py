@@ -18,7 +18,7 @@ from edgekit.quantize.quantizer import Techniques
 from edgekit.quantize.repair import learning
 from support.file_check import check_file
 from support.formats import FORMATS
-from support.graphs import Lambda, noise, predict, prepare, snr_db
+from support.graphs import Lambda, noise, predict, prepare, snr_db, write_graph
 
 
 def photos(count, seed):
@@ -138,6 +138,17 @@ def test_few_bit_weights_keep_their_integers_while_ranges_are_learned(model):
     assert len(packed[0]) == 4
     for before, after in zip(*packed, strict=True):
         np.testing.assert_array_equal(before.quantized_values, after.quantized_values)
+
+
+def test_a_tensor_in_both_widths_learns_one_range(model, tmp_path):
+    quantizer = prepare(model, CALIBRATION, accelerator="tflite-micro").quantizer("tflite")
+    plan = replace(quantizer.first_plan(), float32=frozenset({"0#conv", "1#hardswish", "2#conv"}))
+    learned = quantizer.simulate(plan, Techniques(range_steps=10))
+    (narrowed,) = learned.consumers()["2#conv"]
+    assert learned["2#conv"].qparams.is_16_bit
+    assert learned["2#conv"].qparams.equals(learned[narrowed.output].qparams.in_16_bits())
+    path = write_graph(quantizer.lower(learned), "tflite", tmp_path)
+    assert snr_db(edgekit.load(path)(UNSEEN), predict(model, UNSEEN)[0]) > 25
 
 
 def default_result(model, **recipe):

@@ -1,6 +1,7 @@
 """Sums a plan's estimated errors by the user's modules, for the report."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 
 from edgekit.graph import Node
 from edgekit.quantize.mixed_precision.constraints import FloatReason, PrecisionConstraints
@@ -10,7 +11,11 @@ from edgekit.results.report import LayerError
 
 
 def layer_errors(
-    plan: PrecisionPlan, estimator: PlanEstimator, constraints: PrecisionConstraints, int16_nodes: frozenset[str]
+    plan: PrecisionPlan,
+    estimator: PlanEstimator,
+    constraints: PrecisionConstraints,
+    int16_nodes: frozenset[str],
+    low_bit_errors: Mapping[str, float],
 ) -> list[LayerError]:
     """A module is charged for its weights, the tensors that it produces, and the model's inputs that it reads."""
     graph = estimator.graph
@@ -30,12 +35,15 @@ def layer_errors(
         reasons = [constraints.float32.get(name, FloatReason.SENSITIVE).value for name in float_nodes]
         own_errors = {node.output: node_errors.get(node.output, 0.0) for node in nodes}
         int8_node_error = sum(error for name, error in own_errors.items() if name not in float_nodes)
+        low_bit_error = sum(low_bit_errors.get(node.output, 0.0) for node in nodes)
         layers.append(
             LayerError(
                 module=module or "(model)",
                 precision="float32" if float_nodes else "int16" if wider_nodes else "int8",
-                error=sum(tensor_errors[x] for x in quantized) + int8_node_error,
-                error_in_int8=sum(tensor_errors.get(x, 0.0) for x in tensors) + sum(own_errors.values()),
+                error=sum(tensor_errors[x] for x in quantized) + int8_node_error + low_bit_error,
+                error_in_int8=sum(tensor_errors.get(x, 0.0) for x in tensors)
+                + sum(own_errors.values())
+                + low_bit_error,
                 reason=reasons[0] if reasons else "",
             )
         )

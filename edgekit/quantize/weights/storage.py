@@ -12,7 +12,7 @@ For a layer, `bit_allocation` may also choose entropy-R: a code of R bits on ave
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -24,6 +24,7 @@ from edgekit.quantize.formats import FormatRules
 from edgekit.quantize.weights import codebooks, low_bit
 from edgekit.quantize.weights.bit_allocation import allocate_bits
 from edgekit.quantize.weights.int8_rounding import RowLimits, round_to_int8
+from edgekit.quantize.weights.sensitivity import PROBE_BITS, weight_errors
 
 _MIN_LOW_BIT_WEIGHTS = 4096
 """Smaller layers, and depthwise ones, stay at 8 bits. A heuristic: they would save under 4 kB each, and lose much."""
@@ -93,6 +94,12 @@ def low_bit_storages(
         raise InputError(f"{storage} gives bits to the layers that need them most, which takes samples: give --calib")
     allocated = allocate_bits(graph, layers, statistics, rules, float(storage.removeprefix("mixed-")))
     return {name: each for name, each in allocated.items() if is_low_bit(each)}
+
+
+def low_bit_errors(graph: Graph, statistics: Statistics, storages: Mapping[str, str]) -> dict[str, float]:
+    """Estimate the distortion that each layer's rounding causes, before learning. Each bit quarters it."""
+    errors = weight_errors(graph, statistics, [layer for layer in graph.layers() if layer.output in storages])
+    return {name: error * 4.0 ** (PROBE_BITS - bit_width(storages[name])) for name, error in errors.items()}
 
 
 def quantize_rows(
