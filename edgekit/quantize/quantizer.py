@@ -74,7 +74,7 @@ class Techniques:
     per_tensor_inputs: frozenset[str] = frozenset()
     """The inputs of such layers that get one range for all their rows, where that is faster."""
     low_bit: bool = True
-    """Without it, weights have 8 bits whatever the recipe's storage. `repair` then sees only what it can mend."""
+    """Without it, a storage of under 8 bits is ignored. `repair` then sees only what it can mend."""
     reconstruction_samples: int = 0
     """For learning the rounding of few-bit weights."""
     range_steps: int = 0
@@ -155,7 +155,7 @@ class Quantizer:
         """Return the graph for the exporter. Its outputs differ only by the rounding within float layers."""
         graph, storage = simulated, self.recipe.storage
         if is_low_bit(storage) and not techniques.low_bit:
-            storage = "int8"
+            storage = None
         if techniques.quantizes_dynamically and storage != "dense":
             graph = quantize_dynamically(
                 graph, self.statistics, self.rules, self._constraints.keep_exact, techniques.per_tensor_inputs
