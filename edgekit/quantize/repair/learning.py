@@ -85,15 +85,19 @@ class Learning:
 
     def _better_of(self, trial: QuantizationTrial, techniques: Techniques) -> QuantizationTrial:
         learned = try_techniques(self.quantizer, self.validation_set, trial.plan, techniques)
-        return learned if learned.distortion < trial.distortion and (learned.passes or not trial.passes) else trial
+        is_better = learned.mean_root_distortion < trial.mean_root_distortion
+        return learned if is_better and (learned.passes or not trial.passes) else trial
 
     def _note(self, trial: QuantizationTrial) -> str:
         efforts = {"rounding": trial.techniques.reconstruction_samples, "ranges": trial.techniques.range_steps}
         kept = " and the ".join(name for name, effort in efforts.items() if effort)
         if not kept:
             return "learning gained nothing on the validation split, and was left out"
-        change = f"from {self.start.distortion:.3g} to {trial.distortion:.3g}"
-        return f"learning the {kept} took the distortion on the validation split {change}"
+        gain = 1 - trial.mean_root_distortion / self.start.mean_root_distortion
+        return (
+            f"learning the {kept} lowered a validation sample's error by {gain:.0%} on average, and took the mean "
+            f"distortion from {self.start.distortion:.3g} to {trial.distortion:.3g}"
+        )
 
     @property
     def _learns_rounding(self) -> bool:

@@ -10,6 +10,8 @@ from dataclasses import dataclass, replace
 from math import ceil
 from typing import Any
 
+import numpy as np
+
 from edgekit.graph import Graph
 from edgekit.quantize.mixed_precision.plan import PrecisionPlan
 from edgekit.quantize.quantizer import IN_8_BITS, Quantizer, Techniques
@@ -49,6 +51,11 @@ class QuantizationTrial:
     @property
     def distortion(self) -> float:
         return self.measured.distortion if self.measured else 0.0
+
+    @property
+    def mean_root_distortion(self) -> float:
+        """The chance that an answer changes grows with the root. So one ruined sample cannot decide a comparison."""
+        return float(np.sqrt(self.measured.sample_distortions).mean()) if self.measured else 0.0
 
     @property
     def error_to_tolerance(self) -> float:
