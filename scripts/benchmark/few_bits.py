@@ -11,12 +11,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from networks import NETWORKS, Sources, add_source_arguments, folder_of, unseen_texts
+from networks import NETWORKS, Sources, add_source_arguments, count_macs, folder_of, unseen_texts
 
 # isort: split
 from doc_tables import FORMAT_LABELS, DocTable, Row, add_write_option, interval_cell
 
 import edgekit
+from edgekit.exporters.readers.tflite_reader import TfliteReader
 from edgekit.results.report import FileReport
 
 FEW_BITS = DocTable(
@@ -112,15 +113,17 @@ def few_bit_rows(name: str, sources: Sources) -> Iterator[Row]:
 
 
 def all_integer_rows(name: str, sources: Sources) -> Iterator[Row]:
+    source_macs = count_macs(name, sources)
     for options in ALL_INTEGER_JOBS[name]:
         folder, report, seconds = made(name, sources, _PORTS | options)
-        (file,) = report.files
+        (file,), (graph,) = report.files, TfliteReader(folder / "model.tflite").subgraphs
+        macs = sum(layer.macs or 0 for layer in graph.layer_work(runs=1))
         yield [
             name,
             f"`{flags(options)}`",
             drop_cell(file, report),
             "" if file.accuracy.kl is None else f"{file.accuracy.kl:.3f}",
-            f"{edgekit.inspect(folder / file.name).macs / 1e6:.0f} M",
+            f"{macs / source_macs:.0%}",
             f"{file.arena_bytes / 1e6:.2f}",
             f"{file.npu.operators - len(file.npu.cpu_operators)} of {file.npu.operators}",
             learning_cell(file, report),
