@@ -149,6 +149,14 @@ def index_bytes(counts: np.ndarray) -> tuple[float, np.ndarray | None]:
     return (coded_bytes, lengths) if coded_bytes < _MAX_HUFFMAN_SHARE * fixed_bytes else (fixed_bytes, None)
 
 
+def pack_bits(integers: np.ndarray, bits: int) -> np.ndarray:
+    """Return bytes that hold the low 1, 2 or 4 bits of each uint8. A byte has its first value in the lowest bits."""
+    per_byte = 8 // bits
+    fields = np.pad(integers, (0, -len(integers) % per_byte)) & (2**bits - 1)
+    packed: np.ndarray = (fields.reshape(-1, per_byte) << np.arange(0, 8, bits, dtype=np.uint8)).sum(1, dtype=np.uint8)
+    return packed
+
+
 def unpacking_table(bits: int) -> np.ndarray:
     """Return the table whose row b has the integers of this width that are packed in the byte b."""
     return (np.arange(256, dtype=np.uint8)[:, None] >> np.arange(0, 8, bits, dtype=np.uint8)) & (2**bits - 1)
@@ -169,8 +177,8 @@ def _with_codebook(values: np.ndarray, block_length: int) -> CodebookEncoded | H
     if len(distinct) > _MAX_CODEBOOK_ENTRIES:
         return None
     entries, indices = distinct.view(values.dtype).reshape(-1, block_length), inverse.astype(np.uint8)
-    size_bytes, lengths = index_bytes(np.bincount(indices))
-    if lengths is not None and block_length == 1:
+    size_bytes, lengths = index_bytes(np.bincount(indices)) if block_length == 1 else (0, None)
+    if lengths is not None:
         levels = [
             HuffmanLevel(width, entries[ending, 0], _bit_packed(bits, width))
             for width, ending, bits in huffman.levels(indices, lengths)
@@ -200,8 +208,7 @@ def _bit_packed(integers: np.ndarray, bits: int) -> BitPacked:
     planes: dict[int, Encoding] = {}
     for width in (4, 2, 1):
         if bits & width:
-            fields = (remaining & (2**width - 1)).reshape(-1, 8 // width) << np.arange(0, 8, width, dtype=np.uint8)
-            packed = fields.sum(axis=1, dtype=np.uint8)
+            packed = pack_bits(remaining, width)
             # In a very sparse mask most bytes are zero, so they get a mask of their own.
             planes[width] = _smallest_of(packed, _with_bitmask(packed, 1, try_codebook=False))
             remaining = remaining >> width

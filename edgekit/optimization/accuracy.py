@@ -1,6 +1,5 @@
 """Measures a candidate's file on the validation split."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -8,23 +7,9 @@ import numpy as np
 from edgekit.optimization.drop import expected_drop
 from edgekit.optimization.inputs import SearchInputs, reference_by_position
 from edgekit.pipeline.compare import compare
-from edgekit.pipeline.file_model import Runner
+from edgekit.pipeline.file_model import Recorder, Runner
 from edgekit.pipeline.verify import metric_drop
 from edgekit.results.tradeoff import Candidate, Setting, Structure
-
-
-class _ScoreRecorder:
-    """Runs a classifier's file, and keeps the scores that it gives."""
-
-    def __init__(self, run: Runner) -> None:
-        self.manifest = run.manifest
-        self.scores: list[np.ndarray] = []
-        self._run = run
-
-    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        outputs = self._run.run(inputs)
-        self.scores.append(outputs[0])
-        return outputs
 
 
 def measure_accuracy(inputs: SearchInputs, setting: Setting, path: Path) -> Candidate:
@@ -37,7 +22,7 @@ def measure_accuracy(inputs: SearchInputs, setting: Setting, path: Path) -> Cand
     else:
         reference = inputs.reference(prepared.splits.validation, side)
     with prepared.device.open(path) as run:
-        recorder = _ScoreRecorder(run)
+        recorder = Recorder(run)
         runs: dict[str, Runner] = {path.name: recorder if gives_scores else run}
         compared = compare(runs, splits.validation, reference, outputs=inputs.outputs, task=prepared.captured.file_task)
     accuracy = compared.files[path.name]
@@ -53,7 +38,7 @@ def measure_accuracy(inputs: SearchInputs, setting: Setting, path: Path) -> Cand
     if prepared.metric:
         drop = metric_drop(prepared, path)
     elif gives_scores:
-        scores = np.nan_to_num(np.concatenate(recorder.scores))
+        scores = np.nan_to_num(np.concatenate([outputs[0] for outputs in recorder.outputs]))
         drop, standard_error = expected_drop(
             inputs.validation_scores, scores, splits.validation.labels, len(splits.test)
         )

@@ -16,6 +16,21 @@ class Runner(Protocol):
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]: ...
 
 
+class Recorder:
+    """Runs a file, and keeps each call's outputs. Inputs are large, so they are kept only on request."""
+
+    def __init__(self, run: Runner, *, keep_inputs: bool = False) -> None:
+        self.manifest, self._run, self._keep_inputs = run.manifest, run, keep_inputs
+        self.inputs: list[list[np.ndarray]] = []
+        self.outputs: list[list[np.ndarray]] = []
+
+    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        if self._keep_inputs:
+            self.inputs.append([*map(np.asarray, inputs)])
+        self.outputs.append(self._run.run(inputs))
+        return self.outputs[-1]
+
+
 def input_ports(manifest: Manifest) -> list[Port]:
     return [*map(_with_batch_first, fed_inputs(manifest))]
 

@@ -1,6 +1,5 @@
 """Checks a file where a microcontroller would run it: in TFLite Micro, in Vela, and against the budget for RAM."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -9,7 +8,7 @@ import numpy as np
 
 from edgekit.data import Data
 from edgekit.manifest import Manifest, Port
-from edgekit.pipeline.file_model import Runner, input_ports, predict_file
+from edgekit.pipeline.file_model import Recorder, input_ports, predict_file
 from edgekit.recipe import Recipe
 from edgekit.results.microcontroller import MicroCheck
 from edgekit.results.report import FileReport
@@ -85,7 +84,7 @@ def _check_in_micro(
     try:
         micro.check_sizes(manifest)
         with device.open(path) as in_litert:
-            calls = _Calls(in_litert)
+            calls = Recorder(in_litert, keep_inputs=True)
             for batch in islice(data.batches(_samples_in_a_call(manifest)), _SAMPLES):
                 predict_file(calls, data.preprocessing, batch.inputs)
         run = micro.run_in_micro(path, [list(map(to_file, manifest.inputs, each)) for each in calls.inputs])
@@ -95,20 +94,6 @@ def _check_in_micro(
 
     for fault in _compare_with_litert(_record(checked.file, run), run, calls, checked.file, path):
         checked.add(fault, fails=is_required or recipe.accelerator is None)
-
-
-class _Calls:
-    """Runs a file, and keeps each call's inputs and outputs."""
-
-    def __init__(self, run: Runner) -> None:
-        self.manifest, self._run = run.manifest, run
-        self.inputs: list[list[np.ndarray]] = []
-        self.outputs: list[list[np.ndarray]] = []
-
-    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        self.inputs.append([*map(np.asarray, inputs)])
-        self.outputs.append(self._run.run(inputs))
-        return self.outputs[-1]
 
 
 def _samples_in_a_call(manifest: Manifest) -> int:
@@ -125,7 +110,7 @@ def _record(file: FileReport, run: micro.MicroRun) -> MicroCheck:
 
 
 def _compare_with_litert(
-    check: MicroCheck, run: micro.MicroRun, calls: _Calls, file: FileReport, path: Path
+    check: MicroCheck, run: micro.MicroRun, calls: Recorder, file: FileReport, path: Path
 ) -> list[str]:
     """Put the outcome into `check`, and return a sentence for each output that is wrong."""
     own_snr_db = min((each.snr_db for each in file.accuracy.outputs), default=0) if file.accuracy else 0

@@ -29,7 +29,7 @@ output of the model. An *error* of a tensor, a node or a plan is the distortion 
 
 from edgekit.quantize.accelerator_limits import check_accelerator
 from edgekit.quantize.conversion import converted_graph, dequantized_graph
-from edgekit.quantize.executor import Executor, fake_quantize
+from edgekit.quantize.executor import Executor
 from edgekit.quantize.formats import suits_dynamic_quantization
 from edgekit.quantize.learning.trainable import TrainableConstant, TrainableGraph
 from edgekit.quantize.lowering.dead_channels import remove_dead_channels
@@ -58,7 +58,6 @@ __all__ = [
     "converted_graph",
     "dequantized_graph",
     "dynamic_graph",
-    "fake_quantize",
     "float_graph",
     "low_bit_weights",
     "pareto_plans",

@@ -11,6 +11,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from numpy.typing import ArrayLike
 
+from edgekit.exporters.encodings import pack_bits
 from edgekit.graph import QParams, Shape
 from edgekit.graph.qparams import INT8_OFFSET
 from edgekit.graph.sizes import Size, is_open, typical
@@ -183,12 +184,9 @@ class TfliteBuilder:
         return value
 
     def packed_constant(self, values: np.ndarray, bits: int, qparams: QParams) -> TfliteTensor:
-        """Add an int4 or int2 weight. A byte has its first value in the lowest bits."""
-        per_byte = 8 // bits
-        fields = np.pad(values.ravel(), (0, -values.size % per_byte)).view(np.uint8) & (2**bits - 1)
-        packed = (fields.reshape(-1, per_byte) << np.arange(0, 8, bits, dtype=np.uint8)).sum(1, dtype=np.uint8)
+        """Add an int4 or int2 weight."""
         value = self.tensor(values.shape, f"int{bits}", qparams)
-        self.tensors[value.index].buffer = self.buffer(packed.tobytes())
+        self.tensors[value.index].buffer = self.buffer(pack_bits(values.ravel().view(np.uint8), bits).tobytes())
         return value
 
     def input(self, shape: Sequence[int], dtype: str, qparams: QParams | None = None) -> TfliteTensor:

@@ -5,7 +5,7 @@ import torch
 from edgekit.exporters.native.isa import WEIGHT_LIMITS
 from edgekit.graph import QParams
 from edgekit.graph.qparams import quantize_bias
-from edgekit.quantize import fake_quantize
+from edgekit.quantize.executor import fake_quantize
 from edgekit.quantize.weights.int8_rounding import RowLimits, round_to_int8
 
 

@@ -11,7 +11,8 @@ import edgekit
 from edgekit import InputError
 from edgekit.data import open_data
 from edgekit.graph import QParams
-from edgekit.quantize import Executor, calibrate_graph, fake_quantize, quantize_graph
+from edgekit.quantize import Executor, calibrate_graph, quantize_graph
+from edgekit.quantize.executor import fake_quantize
 from edgekit.quantize.learning import ranges, reconstruction
 from edgekit.quantize.learning.samples import draw_batches
 from edgekit.quantize.quantizer import Techniques

@@ -30,6 +30,7 @@ second backward pass.
 
 from collections.abc import Sequence
 from math import prod
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -63,6 +64,8 @@ _MIN_PROBABILITY = 1e-6
 """Keeps the Fisher matrix's 1 / p finite."""
 _MIN_LOSS = 1e-12
 """Keeps the gradient of its root finite."""
+
+_Array = TypeVar("_Array", np.ndarray, torch.Tensor)
 
 
 class Distortion:
@@ -136,8 +139,7 @@ class Distortion:
             for index, (y, y_hat) in enumerate(zip(expected, actual, strict=True)):
                 squared_errors = np.where(y_hat == y, 0, np.square(y_hat.astype(np.float64) - y))  # inf − inf is NaN
                 weighted = np.atleast_1d(squared_errors * self._error_weights(index, inputs, y))
-                has_batch_axis = len(weighted) % samples == 0
-                total += weighted.reshape(samples, -1).sum(1) if has_batch_axis else weighted.sum() / samples
+                total += _sum_per_sample(weighted, samples)
             if self.has_class_term:
                 total += self._kl_divergence(expected[0].reshape(samples, -1), actual[0].reshape(samples, -1))
             if self.decision_error:
@@ -165,8 +167,7 @@ class Distortion:
         for y, y_hat, direction in zip(expected, actual, directions, strict=True):
             if y_hat.requires_grad and direction.any():
                 errors = torch.atleast_1d(direction * (y_hat - y)).square() / 2
-                has_batch_axis = len(errors) % samples == 0
-                losses = losses + (errors.reshape(samples, -1).sum(1) if has_batch_axis else errors.sum() / samples)
+                losses = losses + _sum_per_sample(errors, samples)
         return losses.sqrt().sum()
 
     def _kl_divergence(self, expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
@@ -195,6 +196,12 @@ class Distortion:
         probabilities = output.softmax(1)
         noise = signs * probabilities.sqrt()
         return noise - probabilities * noise.sum(1, keepdim=True)
+
+
+def _sum_per_sample(errors: _Array, samples: int) -> _Array:
+    """Errors that have no batch axis are shared equally."""
+    has_batch_axis = len(errors) % samples == 0
+    return errors.reshape(samples, -1).sum(1) if has_batch_axis else errors.sum() / samples
 
 
 def _decision_error(task: Task | None, examples: Sequence[np.ndarray]) -> DecisionError | None:
