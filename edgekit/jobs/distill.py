@@ -16,6 +16,7 @@ from edgekit.models.locations import files_read
 from edgekit.models.untrained import seeded
 from edgekit.options.declaration import takes_options
 from edgekit.options.training import DistillOptions, InitializationOptions
+from edgekit.report.training import with_training_page
 from edgekit.results.training import Training
 from edgekit.training import Distillation
 from edgekit.training.defaults import FINE_TUNING, FROM_SCRATCH, schedule_for
@@ -79,7 +80,8 @@ def distill(options: DistillOptions) -> Training:
             history = fit_classifier(objective, training, validation, schedule, run.next_snapshot())
             teachers = [learner.module]
         notes = list(dict.fromkeys(note for learner in learners for note in learner.notes))
-        return run.finish(student.module, validation, test, method="distilled", history=history, notes=notes)
+        result = run.finish(student.module, validation, test, method="distilled", history=history, notes=notes)
+        return with_training_page(result, run.page, run.folder)
 
 
 def _class_names(teacher: nn.Module, teacher_names: list[str] | None, data: IndexedData) -> list[str]:

@@ -12,7 +12,7 @@ from edgekit.errors import InputError
 from edgekit.graph import Graph
 from edgekit.models.checkpoint import checkpoint_path
 from edgekit.models.locations import files_read
-from edgekit.options.training import InitializationOptions, TrainOptions
+from edgekit.options.training import DEFAULT_HOLDOUT, InitializationOptions, TrainOptions
 from edgekit.output import OutputFolder
 from edgekit.pipeline.calibrate import calibrate
 from edgekit.pipeline.compare import infer_outputs
@@ -41,6 +41,9 @@ def train_quantized(options: TrainOptions) -> Report:
     """Export the model, and train each format's quantized graph before it is written."""
     recipe, notes = with_default_formats(_recipe(options))
     check_recipe(recipe)
+    holdout = DEFAULT_HOLDOUT if options.holdout is None else options.holdout
+    if not 0 < holdout < 0.5:
+        raise InputError(f"quantization-aware training needs a holdout above 0 and below 0.5, not {holdout}")
     weights = options.initialization.weights or recipe.weights
     model = open_source_model(options.model, weights)
     inputs = [*files_read([options.model], weights), options.data, options.val, options.qat.recipe]
@@ -52,9 +55,9 @@ def train_quantized(options: TrainOptions) -> Report:
         schedule = schedule_for(data, _DEFAULT_SCHEDULE, options.schedule)
         test_data = options.val
         if test_data is None:  # the pipeline's own test split would have samples that training has seen
-            data, test_data = next(splits(data, "holdout", 1, options.holdout, schedule.seed))
+            data, test_data = next(splits(data, "holdout", 1, holdout, schedule.seed))
             notes.append(f"checked on {len(test_data)} samples that were split off before calibration and training")
-        training, validation = next(splits(data, "holdout", 1, options.holdout, schedule.seed))
+        training, validation = next(splits(data, "holdout", 1, holdout, schedule.seed))
 
         source = attach_data(model, training)
         # Under `accelerate launch` every process trains, and the first one writes the user's folder.
@@ -89,13 +92,11 @@ def train_quantized(options: TrainOptions) -> Report:
 def _recipe(options: TrainOptions) -> Recipe:
     weights = options.initialization.weights
     changes_model = options.initialization != InitializationOptions(weights=weights)
-    if changes_model or options.all_layers or options.labels or options.estimate:
+    if changes_model or options.all_layers or options.labels or options.estimate or options.freeze:
         raise InputError("qat takes the model as it is: it has no use for the options that change or retrain it")
     recipe = Recipe.of(options.qat.recipe, False, weights)
     if recipe.precision != "int8":
         raise InputError("quantization-aware training needs a recipe whose precision is int8")
-    if not 0 < options.holdout < 0.5:
-        raise InputError(f"quantization-aware training needs a holdout above 0 and below 0.5, not {options.holdout}")
     qat = options.qat
     return recipe.with_options(to=qat.to, strict=qat.strict or None, accelerator=qat.accelerator)
 

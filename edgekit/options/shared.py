@@ -159,7 +159,7 @@ class ScheduleOptions:
     batch_size: Annotated[int | None, Option("Over all processes.", shown_default="64, or less for little data")] = None
     optimizer: Annotated[str | None, Option("adamw or sgd.", shown_default="adamw")] = None
     lr: Annotated[
-        float | None, Option("The peak learning rate.", shown_default="0.0005 to fine-tune, 0.01 from scratch")
+        float | None, Option("The peak learning rate.", shown_default="0.01 from scratch, else by the job and the data")
     ] = None
     weight_decay: Annotated[
         float | None, Option("Of weights, not biases or norms.", shown_default="0.01 to fine-tune, 0.05 from scratch")

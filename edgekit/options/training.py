@@ -11,6 +11,7 @@ from edgekit.options.shared import (
     Formats,
     InputShapes,
     Labels,
+    Names,
     OneFormat,
     Quantity,
     RecipeFile,
@@ -29,7 +30,9 @@ TrainableModel = Annotated[
 ]
 LabelledData = Annotated[Any, data_option("A folder with a subfolder of images for each class, a CSV, .npz or IDX.")]
 CheckpointPath = Annotated[PathLike, out_option("The checkpoint: a .safetensors file, or a folder for one.")]
-Holdout = Annotated[float, Option("The share of the data that is the validation split.")]
+DEFAULT_HOLDOUT = 0.1
+_HOLDOUT_HELP = "The share of the data that is the validation split."
+Holdout = Annotated[float, Option(_HOLDOUT_HELP)]
 ImageSide = Annotated[int | None, Option("The images' side in pixels.", shown_default="the model's own, or 224")]
 
 
@@ -58,7 +61,7 @@ class QatOptions:
 
 @dataclass(frozen=True)
 class TrainOptions:
-    """Train or fine-tune a classifier, for 10 epochs by default. After a kill, the same command goes on."""
+    """Train or fine-tune a classifier, as suits the amount of data. After a kill, the same command goes on."""
 
     model: TrainableModel
     data: LabelledData
@@ -70,7 +73,19 @@ class TrainOptions:
     )
     all_layers: Annotated[bool, Option("Make the first and last layers adder or binary too.")] = False
     labels: Labels = None
-    holdout: Holdout = 0.1
+    freeze: Annotated[
+        Names | None,
+        Option(
+            "A module or wildcard that does not train, or none. Repeatable.",
+            list[str],
+            "PATTERN",
+            shown_default="the first half of a trained model, below 1,000 samples",
+        ),
+    ] = None
+    balance: Annotated[bool, Option("Let classes of unequal size count alike.")] = True
+    holdout: Annotated[
+        float | None, Option(_HOLDOUT_HELP, shown_default="0.1, or 0.2 for few samples of new classes")
+    ] = None
     estimate: Annotated[str | None, Option("Also estimate accuracy by retraining: holdout, kfold or bootstrap.")] = None
     rounds: Annotated[int, Option("The estimate's folds or repeats.")] = 5
     initialization: InitializationOptions
@@ -98,7 +113,7 @@ class DistillOptions:
         Option("STUDENT_LAYER=TEACHER_LAYER, whose outputs should match. Repeatable.", list[str], "PAIR"),
     ] = None
     hint_weight: Annotated[float, Option("The weight of each hint in the loss.")] = 1.0
-    holdout: Holdout = 0.1
+    holdout: Holdout = DEFAULT_HOLDOUT
     initialization: InitializationOptions
     schedule: ScheduleOptions
 
@@ -184,5 +199,5 @@ class SearchOptions:
     val: Val = None
     size: ImageSide = None
     labels: Labels = None
-    holdout: Holdout = 0.1
+    holdout: Holdout = DEFAULT_HOLDOUT
     schedule: ScheduleOptions

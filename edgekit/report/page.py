@@ -16,6 +16,12 @@ _THUMBNAIL_SIZE = (200, 150)
 
 
 def render_page(report: Report) -> str:
+    views = {"tables": tables, "charts": charts, "microcontroller": microcontroller}
+    page = template("page.html.jinja")
+    return page.render(report=report, verdict=verdict_of(report), thumbnail=functools.cache(_thumbnail), **views)
+
+
+def template(name: str) -> jinja2.Template:
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -23,9 +29,7 @@ def render_page(report: Report) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    page = templates.get_template("page.html.jinja")
-    views = {"tables": tables, "charts": charts, "microcontroller": microcontroller}
-    return page.render(report=report, verdict=verdict_of(report), thumbnail=functools.cache(_thumbnail), **views)
+    return templates.get_template(name)
 
 
 def _thumbnail(sample: str) -> str | None:

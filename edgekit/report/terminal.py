@@ -12,6 +12,7 @@ from edgekit.console import PrintableConsole
 from edgekit.manifest import Port
 from edgekit.report import microcontroller, tables
 from edgekit.report.tables import TextTable
+from edgekit.report.training import training_summary
 from edgekit.report.verdict import verdict_of
 from edgekit.report.widgets import DrawnTable, plain, properties, some_names
 from edgekit.results.diagnosis import Diagnosis
@@ -92,20 +93,8 @@ def _layer_costs(file_name: str, profile: Profile) -> TextTable:
 
 @_figures.register
 def _of_training(training: Training) -> Iterator[RenderableType]:
-    history = training.history
-    kept = f", keeping step {history.best.step}" if history.best else ""
-    resumed = f", resumed at {history.resumed_at}" if history.resumed_at else ""
-    rows = [
-        ("model", f"{training.model} ({training.method}), {training.parameters:,} parameters"),
-        ("steps", f"{history.steps}{kept}{resumed}"),
-    ]
-    for name, top1 in (("held-out top-1", training.holdout_top1), ("val top-1", training.val_top1)):
-        if top1 is not None:
-            rows.append((name, f"{top1:.2f}%"))
-    if estimate := training.estimate:
-        spread = f"{estimate.mean:.2f}% ± {estimate.deviation:.2f} ({len(estimate.scores)} rounds)"
-        rows.append((f"{estimate.method} top-1", spread))
-    yield properties([*rows, ("checkpoint", str(training.checkpoint))])
+    files = {"checkpoint": training.checkpoint, "report": training.page}
+    yield properties([*training_summary(training), *[(name, str(path)) for name, path in files.items() if path]])
 
 
 @_figures.register

@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, PrivateAttr
+from pydantic import BaseModel, Field, PrivateAttr
 
+from edgekit.results.accuracy import ClassRecall
 from edgekit.results.result import Result
 
 EstimateMethod = Literal["holdout", "kfold", "bootstrap"]
@@ -35,6 +36,16 @@ class Estimate(BaseModel):
     """The standard deviation between rounds. Rounds share training data, so it is no standard error."""
 
 
+class Transfer(BaseModel):
+    """The choice between the linear probe and fine-tuning, by their scores on the validation split."""
+
+    probe_score: float
+    fine_tuned_score: float
+    kept_probe: bool
+    refitted: bool
+    """Whether the kept one was then fitted again, on all the data."""
+
+
 class Training(Result):
     """What `train` and `distill` return. Accuracies are top-1, in percent."""
 
@@ -44,10 +55,19 @@ class Training(Result):
     parameters: int
     history: History
     holdout_top1: float | None = None
-    """On the validation split, which training did not see, but which may have chosen the epoch."""
+    """On the validation split, before any training on it. It may have chosen the epoch."""
     val_top1: float | None = None
     """On `val`, which steers nothing."""
     estimate: Estimate | None = None
+    metric: str = "top-1"
+    """Of the scores in `history` and `transfer`. It is the mean recall where classes differ in size."""
+    transfer: Transfer | None = None
+    frozen: list[str] = Field(default_factory=list)
+    """The modules that did not train."""
+    holdout_recalls: list[ClassRecall] = Field(default_factory=list)
+    val_recalls: list[ClassRecall] = Field(default_factory=list)
+    page: Path | None = None
+    """The report, with learning curves and each class's recall."""
     _module: Any = PrivateAttr()
 
     @property

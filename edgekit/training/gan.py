@@ -38,8 +38,9 @@ class GanWeights:
     """The L1 distance from the generated image to the target."""
     pixel: float = 100.0
     """The L1 distance from the student's image to the teacher's."""
-    perceptual: float = 10.0
-    """The L1 distance between those two images' features in the teacher's discriminator."""
+    perceptual: float = 50.0
+    """The L1 distance between those two images' features in the teacher's discriminator. At this weight its gradient
+    was measured to be about as large as the pixel term's."""
     teacher_as_real: float = 1.0
     """The discriminator's loss on the teacher's image, labelled real."""
     triplet: float = 1.0

@@ -1,6 +1,9 @@
 """Holding out a validation split, and choosing the epoch by it."""
 
+from collections.abc import Callable
 from pathlib import Path
+
+from torch import nn
 
 from edgekit.data import IndexedData
 from edgekit.errors import InputError
@@ -10,7 +13,7 @@ from edgekit.training.loop import fit
 from edgekit.training.objective import Objective
 from edgekit.training.samples import Samples
 from edgekit.training.schedule import Schedule
-from edgekit.training.scores import top1
+from edgekit.training.scores import Outcomes, classify
 
 _MIN_VALIDATION_SAMPLES = 100
 """A heuristic: with fewer, one sample moves top-1 by over a point, so the best epoch is luck and the last is safer."""
@@ -26,10 +29,23 @@ def hold_out(data: IndexedData, share: float, seed: int) -> tuple[Samples, Sampl
     return Samples(training), Samples(validation)
 
 
+def can_choose_epoch(validation: Samples) -> bool:
+    return len(validation) >= _MIN_VALIDATION_SAMPLES
+
+
 def fit_classifier(
-    objective: Objective, training: Samples, validation: Samples | None, schedule: Schedule, snapshot: Path | None
+    objective: Objective,
+    training: Samples,
+    validation: Samples | None,
+    schedule: Schedule,
+    snapshot: Path | None,
+    metric: Callable[[Outcomes], float] = Outcomes.top1,
 ) -> History:
-    """Train, and keep the epoch with the best validation top-1, or the last if there are too few labels to tell."""
-    if validation is None or not validation.data.labelled or len(validation) < _MIN_VALIDATION_SAMPLES:
+    """Train, and keep the epoch with the best validation score, or the last if there are too few labels to tell."""
+    if validation is None or validation.labels is None:
         return fit(objective, training, schedule, snapshot=snapshot)
-    return fit(objective, training, schedule, score=lambda model: top1(model, validation), snapshot=snapshot)
+
+    def score(model: nn.Module) -> float:
+        return metric(classify(model, validation))
+
+    return fit(objective, training, schedule, score, snapshot, keep_best=can_choose_epoch(validation))

@@ -42,6 +42,8 @@ class Learner:
     seed: int
     rebuildable: bool
     """Whether it is a zoo model with random weights, which can be built again for any number of classes."""
+    new_classifier: str | None = None
+    """The name of the last layer, if it was replaced."""
 
     @classmethod
     def open(cls, model: Model, options: InitializationOptions, seed: int) -> "Learner":
@@ -107,7 +109,11 @@ class Learner:
             origin = card.origin.model_copy(update={"num_classes": len(classes)})
             self.module = build_from_origin(origin, pretrained=False, seed=self.seed)
         else:
-            self._replace_classifier_if_needed(count_classes(self.module, data), len(classes))
+            output_count = count_classes(self.module, data)
+            # Numbers may stand for the model's own classes. Other names cannot.
+            has_other_names = card.labels and card.labels != classes and not all(map(str.isdecimal, classes))
+            if output_count != len(classes) or has_other_names:
+                self._replace_classifier(output_count, len(classes))
 
         preprocessing = data.preprocessing
         # Float arrays are not preprocessed. The model's own preprocessing then holds only if it gives their shape.
@@ -116,14 +122,14 @@ class Learner:
         update_card(self.module, labels=classes, preprocessing=preprocessing)
         self.notes += data.notes
 
-    def _replace_classifier_if_needed(self, output_count: int, class_count: int) -> None:
-        if output_count == class_count:
-            return
+    def _replace_classifier(self, output_count: int, class_count: int) -> None:
         layers = conv2d_and_linear_layers(self.module)
         candidates = [name for name, layer in layers.items() if len(layer.weight) == output_count]
+        if not candidates and output_count == class_count:
+            return
         if not candidates:
             raise InputError(f"the model has {output_count} outputs and the data {class_count} classes")
-        classifier = candidates[-1]
+        self.new_classifier = classifier = candidates[-1]
         with seeded(self.seed):
             apply_edit(self.module, NewClassifier(layer=classifier, classes=class_count))
         self.notes.append(f"{classifier} had {output_count} outputs, and starts afresh with {class_count}")

@@ -42,13 +42,14 @@ def fit(
     snapshot_seconds: float = 30,
     keep_zeros: bool = True,
     quiet: bool = False,
+    keep_best: bool = True,
 ) -> History:
     """Train `objective.model` in place on `samples`, and return the losses and scores.
 
     The model ends in eval mode, on the device that it came from. The caller's random state is left as it was.
 
     `score` evaluates the model on validation data, and higher is better. It is called at the start and after each
-    epoch, or 20 times in a longer run, and the best weights are the ones kept.
+    epoch, or 20 times in a longer run, and the best weights are the ones kept. Without `keep_best` the last ones are.
 
     With `snapshot`, the state is saved to that file every `snapshot_seconds`, and a run that finds the file resumes
     from it. Delete it once the result is stored. `keep_zeros` holds pruned weights at zero. `quiet` prints no losses.
@@ -61,7 +62,7 @@ def fit(
     with open_accelerator() as accelerator, on_device(objective, samples, accelerator.device):
         optimizer = schedule.create_optimizer(objective)
         pruning_masks = _pruning_masks(objective.model) if keep_zeros else []
-        monitor = _Monitor(objective, score, accelerator, total_steps, quiet)
+        monitor = _Monitor(objective, score, keep_best, accelerator, total_steps, quiet)
         state_file = None
         if snapshot:
             digest = run_digest(objective, description, schedule.model_dump_json(), samples.digest())
@@ -88,7 +89,7 @@ def fit(
 
             accelerator.backward(loss)
             for group in optimizer.param_groups:
-                group["lr"] = schedule.lr_at(step, total_steps)
+                group["lr"] = schedule.lr_at(step, total_steps) * group["lr_scale"]
             prepared_optimizer.step()
             prepared_optimizer.zero_grad()
             with torch.no_grad():
@@ -117,6 +118,7 @@ class _Monitor:
 
     objective: Objective
     score: Callable[[nn.Module], float] | None
+    keep_best: bool
     accelerator: Any
     total_steps: int
     quiet: bool
@@ -137,7 +139,7 @@ class _Monitor:
         self.history.records.append(record)
 
         best = self.history.best
-        if score is not None and (best is None or score >= (best.score or 0)):
+        if self.keep_best and score is not None and (best is None or score >= (best.score or 0)):
             self.history.best = record
             self.best_weights = {name: tensor.clone() for name, tensor in self.objective.model.state_dict().items()}
         if loss is not None and self.accelerator.is_main_process and not self.quiet:

@@ -3,12 +3,16 @@
 import copy
 from typing import Any, Self
 
+import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.nn import functional
 
 from edgekit.errors import InputError
 
 Inputs = tuple[Tensor, ...]
+UNLABELLED = -100
+"""The label of a sample that has none, in a batch where others do. torch's cross-entropy ignores it."""
 
 
 class Objective(nn.Module):
@@ -30,17 +34,28 @@ class Objective(nn.Module):
 
 
 class Supervised(Objective):
-    """The objective of a classifier that learns from labels: their cross-entropy, with optional label smoothing."""
+    """The objective of a classifier that learns from labels: their cross-entropy, with optional label smoothing.
 
-    def __init__(self, model: nn.Module, label_smoothing: float = 0.0) -> None:
+    `priors` are the classes' relative sizes in the data. Their logarithms are added to the logits in the loss, so that
+    the model itself learns to treat the classes as equally likely (Menon et al., 2021, "Long-tail learning via logit
+    adjustment").
+    """
+
+    log_priors: Tensor | None
+
+    def __init__(self, model: nn.Module, label_smoothing: float = 0.0, priors: ArrayLike | None = None) -> None:
         super().__init__(model)
         self.label_smoothing = label_smoothing
+        self.register_buffer("log_priors", None if priors is None else torch.tensor(priors, dtype=torch.float32).log())
 
     def forward(self, inputs: Inputs, labels: Tensor | None) -> Tensor:
         """Return the mean cross-entropy of one batch, which must have labels."""
         if labels is None:
             raise InputError("training needs labels: put each class's images in a subfolder, or give a CSV")
-        return functional.cross_entropy(logits_of(self.model(*inputs)), labels, label_smoothing=self.label_smoothing)
+        logits = logits_of(self.model(*inputs))
+        if self.log_priors is not None:
+            logits = logits + self.log_priors
+        return functional.cross_entropy(logits, labels, label_smoothing=self.label_smoothing)
 
 
 def logits_of(output: Any) -> Tensor:

@@ -13,10 +13,11 @@ from edgekit.models.card import card_of
 from edgekit.models.checkpoint import checkpoint_path, save_checkpoint
 from edgekit.output import OutputFolder
 from edgekit.output.record import Job
+from edgekit.results.accuracy import ClassRecall
 from edgekit.results.training import Training
 from edgekit.training.accelerator import open_accelerator
 from edgekit.training.samples import Samples
-from edgekit.training.scores import top1
+from edgekit.training.scores import Outcomes, classify
 
 
 @dataclass
@@ -37,9 +38,9 @@ class TrainingRun:
         With a `digest` of the model, data and options, a checkpoint that has another digest is not replaced either.
         """
         checkpoint = checkpoint_path(Path(out))
-        folder = OutputFolder(checkpoint.parent, job, [*inputs], digest)
-        folder.claim([checkpoint.name])
-        return cls(checkpoint, folder)
+        run = cls(checkpoint, OutputFolder(checkpoint.parent, job, [*inputs], digest))
+        run.folder.claim([checkpoint.name, run.page.name])
+        return run
 
     def next_snapshot(self) -> Path:
         """Return the snapshot's path for the next call of `fit`. A repeated job gets the same paths in turn."""
@@ -58,25 +59,42 @@ class TrainingRun:
             for snapshot in self.snapshots:
                 snapshot.unlink(missing_ok=True)
 
-    def finish(self, module: nn.Module, validation: Samples | None, test: Samples | None, **fields: Any) -> Training:
-        """Write the checkpoint, measure top-1 on both splits, and return the result with these further `fields`."""
+    def finish(
+        self, module: nn.Module, validation: Samples | Outcomes | None, test: Samples | None, **fields: Any
+    ) -> Training:
+        """Write the checkpoint, measure it on both splits, and return the result with these further `fields`."""
         self.save(module)  # first, so that a failure in the evaluation cannot lose the training
+        card = card_of(module)
         result = Training(
-            model=card_of(module).name,
+            model=card.name,
             checkpoint=self.checkpoint,
             parameters=sum(parameter.numel() for parameter in module.parameters()),
             **fields,
         )
         with open_accelerator() as accelerator:
             module.to(accelerator.device)
-            result.holdout_top1 = _top1_if_labelled(module, validation)
-            result.val_top1 = _top1_if_labelled(module, test)
+            result.holdout_top1, result.holdout_recalls = _measure(module, validation, card.labels)
+            result.val_top1, result.val_recalls = _measure(module, test, card.labels)
             result._module = module.cpu()
             accelerator.wait_for_everyone()
-        if card_of(module).origin is None:
+        if card.origin is None:
             result.notes.append("edgekit did not build this module: to load the checkpoint, give it as the weights")
         return result
 
+    @property
+    def page(self) -> Path:
+        """The report's path. It is named after the checkpoint, as a folder may hold several, and an export too."""
+        return self.checkpoint.with_suffix(".training.html")
 
-def _top1_if_labelled(module: nn.Module, samples: Samples | None) -> float | None:
-    return top1(module, samples) if samples and samples.data.labelled else None
+
+def _measure(
+    module: nn.Module, split: Samples | Outcomes | None, names: list[str] | None
+) -> tuple[float | None, list[ClassRecall]]:
+    if split is None or split.labels is None:
+        return None, []
+    outcomes = classify(module, split) if isinstance(split, Samples) else split
+    recalls = [
+        ClassRecall(name=names[label] if names else str(label), samples=count, recall=recall)
+        for label, (count, recall) in outcomes.recalls().items()
+    ]
+    return outcomes.top1(), recalls

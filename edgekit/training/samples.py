@@ -1,6 +1,7 @@
 """Training data as tensors."""
 
 import hashlib
+import math
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -13,12 +14,14 @@ from torch import Tensor
 from edgekit.data import IndexedData, Preprocessing, open_data, spool
 from edgekit.errors import InputError
 from edgekit.progress import track
-from edgekit.training.objective import Inputs
+from edgekit.training.objective import UNLABELLED, Inputs
 
 MEMORY_LIMIT_BYTES = 1_000_000_000
 """A heuristic: it leaves room on a small machine, and holds about 6,600 RGB images of 224×224."""
 _READ_BATCH_SIZE = 256
 """A heuristic: it only sets how much is decoded at once, and how often the progress bar moves."""
+_CACHED_VALUES, _LARGE_BATCH_SIZE = 620_000, 64
+"""Four photos' inputs. In larger batches the activations leave a CPU's cache, and MobileNetV2 takes twice as long."""
 _DIGEST_SAMPLES = 8
 """A heuristic: enough to tell data sets apart, without decoding a large one."""
 
@@ -55,7 +58,7 @@ class Samples:
 
     def __init__(self, data: IndexedData) -> None:
         self.data = data
-        self._labels = data.labels
+        self.labels = data.labels
         self._in_memory: list[np.ndarray] | None = None
         first = data.take([0], raw=True).inputs
         sample_bytes = sum(values.nbytes for values in first)
@@ -71,24 +74,58 @@ class Samples:
 
     def take(self, rows: np.ndarray, device: torch.device) -> tuple[Inputs, Tensor | None]:
         """Return the preprocessed inputs and the labels of the samples at these indices. Labels may be None."""
+        labels = None if self.labels is None else torch.from_numpy(self.labels[rows]).to(device)
+        return tuple(torch.from_numpy(values).to(device) for values in self._arrays(rows)), labels
+
+    def _arrays(self, rows: np.ndarray) -> list[np.ndarray]:
         if self._in_memory:
             arrays = [stored[rows] for stored in self._in_memory]
         else:
             arrays = list(self.data.take(rows, raw=True).inputs)
         if self.data.preprocessing:
             arrays[0] = self.data.preprocessing.normalize(arrays[0])
-        labels = None if self._labels is None else torch.from_numpy(self._labels[rows]).to(device)
-        return tuple(torch.from_numpy(values).to(device) for values in arrays), labels
+        return arrays
 
-    def in_order(self, size: int, device: torch.device) -> Iterator[tuple[Inputs, Tensor | None]]:
-        """Yield all the samples, unshuffled, in batches of at most `size`."""
-        for start in range(0, len(self), size):
-            yield self.take(np.arange(start, min(start + size, len(self))), device)
+    def in_order(
+        self, size: int | None, device: torch.device, rows: np.ndarray | None = None
+    ) -> Iterator[tuple[Inputs, Tensor | None]]:
+        """Yield all the samples, or these `rows`, in batches of at most `size`. None takes a size that runs fast."""
+        if size is None:
+            fitting = _CACHED_VALUES // sum(map(math.prod, self.data.sample_shapes))
+            size = min(max(fitting, 1), _LARGE_BATCH_SIZE) if device.type == "cpu" else _LARGE_BATCH_SIZE
+        rows = np.arange(len(self)) if rows is None else rows
+        for start in range(0, len(rows), size):
+            yield self.take(rows[start : start + size], device)
 
     def digest(self) -> str:
         """Return a hash of the number of samples, their labels and a few of their inputs."""
         rows = np.linspace(0, len(self) - 1, _DIGEST_SAMPLES).astype(int)
         parts = [np.array(len(self)), *self.data.take(rows).inputs]
-        if self._labels is not None:
-            parts.append(self._labels)
+        if self.labels is not None:
+            parts.append(self.labels)
         return hashlib.sha256(b"".join(part.tobytes() for part in parts)).hexdigest()
+
+
+class JoinedSamples(Samples):
+    """Several data sets as one. Where only some have labels, the samples of the others get `UNLABELLED`."""
+
+    def __init__(self, parts: Sequence[Samples]) -> None:
+        self.data = parts[0].data
+        self._parts = parts
+        self._starts = np.cumsum([0, *map(len, parts)])
+        labels = [np.full(len(part), UNLABELLED) if part.labels is None else part.labels for part in parts]
+        self.labels = np.concatenate(labels) if any(part.labels is not None for part in parts) else None
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def _arrays(self, rows: np.ndarray) -> list[np.ndarray]:
+        owners = np.searchsorted(self._starts, rows, side="right") - 1
+        by_part = [
+            self._parts[owner]._arrays(rows[owners == owner] - self._starts[owner]) for owner in np.unique(owners)
+        ]
+        positions = np.argsort(np.argsort(owners, kind="stable"))
+        return [np.concatenate(pieces)[positions] for pieces in zip(*by_part, strict=True)]
+
+    def digest(self) -> str:
+        return hashlib.sha256("".join(part.digest() for part in self._parts).encode()).hexdigest()

@@ -1,6 +1,7 @@
 """The hyperparameters of a training run."""
 
 import math
+from collections import defaultdict
 from typing import Annotated, Any, Literal, Self
 
 import torch
@@ -16,6 +17,8 @@ _WARMUP_SHARE = 0.05
 """A heuristic, of the usual size: it lets the optimizer's moment estimates form before the steps are large."""
 _ADAM_BETA2 = 0.999
 """The default of Kingma and Ba (2015), and of torch."""
+_MIN_MAGNITUDE = 1e-3
+"""Lets a tensor of zeros grow. Adafactor (Shazeer and Stern, 2018) scales its steps alike, with the same floor."""
 
 
 class Schedule(BaseModel):
@@ -35,6 +38,8 @@ class Schedule(BaseModel):
     """SGD uses Nesterov momentum."""
     lr: Positive = 1e-3
     """The peak learning rate."""
+    relative_lr: bool = False
+    """Whether `lr` is a share of each tensor's root mean square, which makes one rate suit any trained model."""
     momentum: Annotated[float, Field(gt=0, lt=1)] = 0.9
     """SGD's momentum, or Adam's β₁."""
     weight_decay: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.01
@@ -79,10 +84,18 @@ class Schedule(BaseModel):
         trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
         if not trainable:
             raise InputError("the model has no parameter to train")
+        by_settings: dict[tuple[float, float], list[nn.Parameter]] = defaultdict(list)
+        for parameter in trainable:
+            weight_decay = self.weight_decay if parameter.ndim > 1 else 0.0
+            by_settings[weight_decay, _magnitude(parameter) if self.relative_lr else 1.0].append(parameter)
         groups = [
-            {"params": [p for p in trainable if p.ndim > 1], "weight_decay": self.weight_decay},
-            {"params": [p for p in trainable if p.ndim <= 1], "weight_decay": 0.0},
+            {"params": parameters, "weight_decay": weight_decay, "lr_scale": lr_scale}
+            for (weight_decay, lr_scale), parameters in by_settings.items()
         ]
         if self.optimizer == "sgd":
             return torch.optim.SGD(groups, self.lr, self.momentum, nesterov=True)
         return torch.optim.AdamW(groups, self.lr, betas=(self.momentum, _ADAM_BETA2))
+
+
+def _magnitude(parameter: nn.Parameter) -> float:
+    return max(float(parameter.detach().square().mean().sqrt()), _MIN_MAGNITUDE)

@@ -1,9 +1,12 @@
 """Evaluating a model during training."""
 
+import statistics
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -30,33 +33,57 @@ def evaluating(module: nn.Module) -> Iterator[None]:
             layer.training = training
 
 
-def top1(model: nn.Module, samples: Samples, batch_size: int = 64) -> float:
+@dataclass(frozen=True)
+class Outcomes:
+    """A classifier's answers, beside the labels. Scores are in percent."""
+
+    labels: np.ndarray
+    answers: np.ndarray
+
+    def top1(self) -> float:
+        return 100 * int((self.answers == self.labels).sum()) / len(self.labels)
+
+    def recalls(self) -> dict[int, tuple[int, float]]:
+        """Return the number of samples and the recall of each class that has any."""
+        sizes = np.bincount(self.labels)
+        correct = np.bincount(self.labels, self.answers == self.labels)
+        return {int(label): (int(sizes[label]), 100 * correct[label] / sizes[label]) for label in np.flatnonzero(sizes)}
+
+    def mean_recall(self) -> float:
+        return statistics.fmean(recall for _, recall in self.recalls().values())
+
+
+def classify(model: nn.Module, samples: Samples, batch_size: int | None = None) -> Outcomes:
+    answers = _for_each_batch(model, samples, batch_size, lambda logits, _: logits.argmax(1))
+    assert samples.labels is not None
+    return Outcomes(samples.labels, torch.cat(answers).cpu().numpy())
+
+
+def top1(model: nn.Module, samples: Samples, batch_size: int | None = None) -> float:
     """Return a classifier's top-1 accuracy on labelled `samples`, in percent. The model's mode is left as it was."""
-    return 100 * _mean_per_sample(model, samples, batch_size, _count_correct)
+    return classify(model, samples, batch_size).top1()
 
 
-def cross_entropy(model: nn.Module, samples: Samples, batch_size: int = 64) -> float:
+def cross_entropy(model: nn.Module, samples: Samples, batch_size: int | None = None) -> float:
     """Return a classifier's mean cross-entropy on labelled `samples`."""
-    return _mean_per_sample(model, samples, batch_size, partial(functional.cross_entropy, reduction="sum"))
+    totals = _for_each_batch(model, samples, batch_size, partial(functional.cross_entropy, reduction="sum"))
+    return sum(map(float, totals)) / len(samples)
 
 
-def _count_correct(logits: Tensor, labels: Tensor) -> Tensor:
-    return (logits.argmax(1) == labels).sum()
-
-
-def _mean_per_sample(
-    model: nn.Module, samples: Samples, batch_size: int, batch_total: Callable[[Tensor, Tensor], Tensor]
-) -> float:
-    total = 0.0
+def _for_each_batch(
+    model: nn.Module, samples: Samples, batch_size: int | None, measure: Callable[[Tensor, Tensor], Tensor]
+) -> list[Tensor]:
+    """Return `measure(logits, labels)` of each batch."""
+    results = []
     with evaluating(model):
         for inputs, labels in samples.in_order(batch_size, device_of(model)):
             if labels is None:
                 raise InputError(f"{samples.data.source} has no labels to measure accuracy against")
-            total += float(batch_total(logits_of(model(*inputs)), labels))
-    return total / len(samples)
+            results.append(measure(logits_of(model(*inputs)), labels))
+    return results
 
 
-def mean_loss(objective: Objective, samples: Samples, batch_size: int = 16, use_labels: bool = True) -> float:
+def mean_loss(objective: Objective, samples: Samples, batch_size: int | None = 16, use_labels: bool = True) -> float:
     """Return the objective's loss in eval mode, averaged over the samples."""
     total = 0.0
     with evaluating(objective):
