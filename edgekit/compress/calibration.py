@@ -1,8 +1,10 @@
 """The unlabelled samples on which the methods score a model's parts and refit its weights."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -52,6 +54,13 @@ class CalibrationSamples:
     def of(cls, model: nn.Module, data: Any) -> "CalibrationSamples":
         """Read `data`, unless it has been read already."""
         return data if isinstance(data, cls) else cls(model, data)
+
+    def draw(self, count: int, seed: int) -> "CalibrationSamples":
+        """Return at most `count` of the samples, drawn at random."""
+        rows = np.random.default_rng(seed).permutation(len(self))[:count]
+        drawn = copy.copy(self)
+        drawn._inputs = tuple(values[rows] for values in self._inputs)
+        return drawn
 
     def __len__(self) -> int:
         return len(self._inputs[0])

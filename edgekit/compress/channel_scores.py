@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from torch import Tensor, nn
 
-from edgekit.compress.curvature import Curvature, per_weight
-from edgekit.compress.layers import WeightedLayer, groups_of
+from edgekit.compress.curvature import Curvature
+from edgekit.compress.layers import groups_of
 from edgekit.compress.tracing import Channel, LayerAxis
 
 ChannelScores = Mapping[LayerAxis, list[float]]
@@ -25,17 +25,13 @@ def magnitude_scores(model: nn.Module) -> ChannelScores:
     return {axis: (values / values.mean().clamp(min=1e-30)).tolist() for axis, values in norms.items()}
 
 
-def second_order_scores(layers: Mapping[str, WeightedLayer], curvatures: Mapping[str, Curvature]) -> ChannelScores:
-    """Return the rise of the loss when a layer stops reading a channel: Σ Fₒ · Hᵢᵢ · w² over that channel's weights.
+def second_order_scores(curvatures: Mapping[str, Curvature]) -> ChannelScores:
+    """Return the rise of the loss when a layer stops reading a channel: the Fisher information of a gate on it.
 
-    This is the saliency of Optimal Brain Damage (LeCun, Denker and Solla, 1990), which uses only H's diagonal.
+    This is Fisher pruning (Theis et al., 2018). A channel's gradient is summed over its pixels before it is squared, as
+    the errors at neighbouring pixels add up. That makes early and late layers comparable.
     """
-    scores: dict[LayerAxis, list[float]] = {}
-    for name, curvature in curvatures.items():
-        weight = layers[name].weight
-        cost = per_weight(curvature.fisher, curvature.hessian.diagonal(dim1=1, dim2=2), weight)
-        scores[name, "reads"] = _sum_per_input_channel(layers[name], cost * weight.square()).tolist()
-    return scores
+    return {(name, "reads"): curvature.input_fisher.tolist() for name, curvature in curvatures.items()}
 
 
 def channel_importance(channel: Channel, scores: ChannelScores) -> float:

@@ -1,14 +1,19 @@
 """Choosing how many channels each layer keeps.
 
-One width multiplier is common to the whole model, as in MobileNet. Each set of coupled layers takes the nearest
-multiplier that its own constraints allow.
+Either one width multiplier is common to the whole model, as in MobileNet, and each set of coupled layers takes the
+nearest that its own constraints allow. Or channels go wherever they lose the least for what they cost, as in Group
+Fisher pruning (Liu et al., 2021).
 """
 
+import itertools
 import math
-from collections import Counter, defaultdict
 from collections.abc import Mapping
 
-from edgekit.compress.tracing import CoupledLayers, LayerAxis
+import numpy as np
+from numpy.typing import ArrayLike
+
+from edgekit.compress.channel_scores import ChannelScores, channel_importance
+from edgekit.compress.tracing import CoupledLayers
 from edgekit.errors import InputError
 
 _BISECTIONS = 16
@@ -37,40 +42,85 @@ def multipliers_for_channels(couplings: list[CoupledLayers], share: float, align
     return _nearest([allowed_multipliers(coupling, align) for coupling in couplings], 1 - share)
 
 
-def multipliers_for_macs(
-    couplings: list[CoupledLayers], share: float, align: int, layer_macs: Mapping[str, int]
+class WidthCost:
+    """The share of a model's MACs or parameters that is left, as a function of its coupled sets' multipliers."""
+
+    def __init__(
+        self, name: str, couplings: list[CoupledLayers], layer_costs: Mapping[str, int], other: int = 0
+    ) -> None:
+        """`other` is the cost that no width changes."""
+        self.name = name
+        rows = {layer: row for row, layer in enumerate(layer_costs)}
+        self._shares = np.array([*layer_costs.values()], float) / (sum(layer_costs.values()) + other or 1)
+        # For each layer's outputs and inputs, their channels in each coupled set. After a concat there are several.
+        counts = np.zeros((2, len(rows), len(couplings)))
+        for index, coupling in enumerate(couplings):
+            for use in itertools.chain.from_iterable(coupling.channels):
+                if use.layer in rows:
+                    counts[int(use.role == "reads"), rows[use.layer], index] += 1
+        self._channel_shares = counts / np.maximum(counts.sum(2, keepdims=True), 1)
+
+    def left(self, multipliers: ArrayLike) -> np.ndarray:
+        """`multipliers` has the coupled sets along its last axis."""
+        outputs, inputs = (1 - (1 - np.asarray(multipliers)) @ shares.T for shares in self._channel_shares)
+        return 1 - (1 - outputs * inputs) @ self._shares
+
+
+def multipliers_for_cost(
+    couplings: list[CoupledLayers],
+    cost: WidthCost,
+    share: float,
+    align: int,
+    progress: float,
+    scores: ChannelScores | None,
 ) -> list[float]:
-    """Return a multiplier for each coupled set, such that the model loses at least `share` of its MACs."""
+    """Return a multiplier for each coupled set, such that the model loses at least `share` of its cost.
+
+    `progress` goes only that part of the way. Without `scores` that compare layers, all get nearly the same multiplier.
+    """
     allowed = [allowed_multipliers(coupling, align) for coupling in couplings]
-    # An axis after a concat has channels of several coupled sets. Count them by the set's index.
-    channel_counts: dict[LayerAxis, Counter[int]] = defaultdict(Counter)
-    for index, coupling in enumerate(couplings):
-        for channel in coupling.channels:
-            for use in channel:
-                channel_counts[use.axis][index] += 1
-
-    def removed_share(common_multiplier: float) -> float:
-        multipliers = _nearest(allowed, common_multiplier)
-        remaining_macs: dict[str, float] = dict(layer_macs)
-        for (name, _), counts in channel_counts.items():
-            if name in remaining_macs:
-                remaining_channels = sum(count * multipliers[index] for index, count in counts.items())
-                remaining_macs[name] *= remaining_channels / counts.total()
-        return 1 - sum(remaining_macs.values()) / (sum(layer_macs.values()) or 1)
-
-    largest_share = removed_share(0)
+    largest_share = 1 - cost.left(_nearest(allowed, 0))
     if largest_share < share:
         raise InputError(
-            f"removing channels can take at most {largest_share:.0%} of this model's MACs, not {share:.0%}"
+            f"removing channels can take at most {largest_share:.0%} of this model's {cost.name}, not {share:.0%}"
         )
+    most_left = (1 - share) ** progress
+    if scores is not None:
+        return _least_harmful(allowed, [_losses(coupling, scores) for coupling in couplings], cost, most_left)
     narrow_enough, too_wide = 0.0, 1.0
     for _ in range(_BISECTIONS):
         middle = (narrow_enough + too_wide) / 2
-        if removed_share(middle) >= share:
+        if cost.left(_nearest(allowed, middle)) <= most_left:
             narrow_enough = middle
         else:
             too_wide = middle
     return _nearest(allowed, narrow_enough)
+
+
+def _losses(coupling: CoupledLayers, scores: ChannelScores) -> np.ndarray:
+    """Return the loss from removing none of its channels, the least important one, the two least, and so on."""
+    return np.cumsum([0, *sorted(channel_importance(channel, scores) for channel in coupling.channels)])
+
+
+def _least_harmful(
+    allowed: list[list[float]], losses: list[np.ndarray], cost: WidthCost, most_left: float
+) -> list[float]:
+    """Narrow one coupled set at a time by its next step, always that with the least loss for the cost that it saves."""
+
+    def loss(index: int, multiplier: float) -> float:
+        removed = round((1 - multiplier) * (len(losses[index]) - 1))
+        return losses[index][removed] / multiplier  # a heuristic: the fewer channels stay, the less they make up for
+
+    remaining = [each[:-1] for each in allowed]
+    multipliers = np.ones(len(allowed))
+    while (left := cost.left(multipliers)) > most_left and any(remaining):
+        narrowable = [index for index, steps in enumerate(remaining) if steps]
+        trials = np.tile(multipliers, (len(narrowable), 1))
+        trials[range(len(narrowable)), narrowable] = [remaining[index][-1] for index in narrowable]
+        rises = [loss(index, remaining[index][-1]) - loss(index, multipliers[index]) for index in narrowable]
+        best = narrowable[np.argmin(rises / np.maximum(left - cost.left(trials), 1e-12))]
+        multipliers[best] = remaining[best].pop()
+    return multipliers.tolist()
 
 
 def _nearest(allowed: list[list[float]], common_multiplier: float) -> list[float]:

@@ -1,8 +1,8 @@
 """Structured pruning: removing channels and neurons, so that layers become narrower and faster.
 
 1. `tracing.py` finds which layers' channels depend on each other.
-2. `channel_widths.py` chooses how many channels each layer keeps.
-3. `channel_scores.py` scores the channels.
+2. `channel_scores.py` scores the channels.
+3. `channel_widths.py` chooses how many channels each layer keeps.
 4. `channel_selection.py` chooses which ones stay, and cuts the others out.
 
 With data, the layers that read a removed channel are refitted by least squares to their original outputs, as in He,
@@ -15,20 +15,21 @@ from typing import Any
 
 from torch import nn
 
-from edgekit.compress.arguments import check_share, uses_second_order
+from edgekit.compress.arguments import check_progress, check_share, uses_second_order
 from edgekit.compress.batch_norms import correct_batch_norms
 from edgekit.compress.calibration import CalibrationSamples, example_inputs_for
 from edgekit.compress.channel_scores import magnitude_scores, second_order_scores
 from edgekit.compress.channel_selection import Selection, cut_channels, masked_copy, select_channels
 from edgekit.compress.channel_widths import (
+    WidthCost,
     allowed_multipliers,
     multipliers_for_channels,
-    multipliers_for_macs,
+    multipliers_for_cost,
     scaled_widths,
 )
 from edgekit.compress.curvature import measure_curvature
 from edgekit.compress.layers import WeightedLayer, matching_names, weighted_layers
-from edgekit.compress.result import Compressed
+from edgekit.compress.result import Narrowed
 from edgekit.compress.surgery import editable_copy
 from edgekit.compress.tracing import ChannelTrace, CoupledLayers
 from edgekit.errors import InputError
@@ -40,12 +41,17 @@ def prune_channels(
     data: Any = None,
     *,
     macs: float | None = None,
+    parameters: float | None = None,
     align: int = 8,
     score: str | None = None,
     exclude: Sequence[str] = (),
     input_shape: Sequence[int] | None = None,
-) -> Compressed:
-    """Remove the `channels` share of every layer's output channels, or enough to remove the `macs` share of the MACs.
+    progress: float = 1.0,
+) -> Narrowed:
+    """Remove the `channels` share of every layer's output channels, or enough for a share of `macs` or `parameters`.
+
+    For those two, second-order scores also choose how many channels each layer loses. For pruning in steps, a
+    `progress` below 1 goes only that part of the way.
 
     New widths are multiples of `align`. With `data`, which needs no labels, the layers that read the removed channels
     are refitted and batch norms are corrected. Without data, a model whose input is unknown needs `input_shape`, the
@@ -54,10 +60,15 @@ def prune_channels(
     `score` is `magnitude`, or `second-order`, which needs data and is the default with it. `exclude` takes module names
     and wildcards. Layers that cannot be narrowed are listed in the result's `skipped`, with the reason.
     """
-    if (channels is None) == (macs is None):
-        raise InputError("give the share of channels or the share of MACs to remove, and not both")
-    share = channels or macs or 0
-    check_share("channels" if macs is None else "macs", share)
+    given = {"channels": channels, "macs": macs, "parameters": parameters}
+    shares = {name: share for name, share in given.items() if share is not None}
+    if len(shares) != 1:
+        raise InputError(
+            "give the share to remove of the channels, or else that of the MACs or the parameters, and not both"
+        )
+    ((kind, share),) = shares.items()
+    check_share(kind, share)
+    check_progress(progress)
     if align < 1:
         raise InputError(f"align must be at least 1, not {align}")
     second_order = uses_second_order(score, data)
@@ -69,21 +80,37 @@ def prune_channels(
     couplings = trace.couplings()
     _fix_excluded_and_unalignable(couplings, matching_names(original, exclude), align)
     readers = _reading_layers(original, couplings)
-    curvatures = measure_curvature(original, readers, samples) if samples else {}
-    scores = second_order_scores(readers, curvatures) if second_order else magnitude_scores(original)
+    curvatures = measure_curvature(original, readers, samples, scores_inputs=second_order) if samples else {}
+    scores = second_order_scores(curvatures) if second_order else magnitude_scores(original)
 
-    if macs is None:
-        choose_multipliers = partial(multipliers_for_channels, couplings, share, align)
+    cost = WidthCost("MACs", couplings, trace.macs) if parameters is None else _parameter_cost(original, couplings)
+    if channels is not None:
+        choose_multipliers = partial(multipliers_for_channels, couplings, 1 - (1 - share) ** progress, align)
     else:
-        choose_multipliers = partial(multipliers_for_macs, couplings, share, align, trace.macs)
+        # A layer without a curvature has no scores, and its inputs would seem free to remove.
+        compares_layers = second_order and curvatures.keys() == readers.keys()
+        choose_multipliers = partial(
+            multipliers_for_cost, couplings, cost, share, align, progress, scores if compares_layers else None
+        )
     select_at = partial(select_channels, original, example, couplings, scores=scores)
-    widths, selection = _find_working_widths(couplings, choose_multipliers, select_at)
+    multipliers, selection = _find_working_widths(couplings, choose_multipliers, select_at)
 
     pruned = masked_copy(original, selection, curvatures)
     if samples:
         correct_batch_norms(pruned, original, samples)
     cut_channels(pruned, selection)
-    return _describe(pruned, couplings, widths, align)
+    kept_inputs = {name: kept for (name, role), kept in selection.items() if role == "reads" and kept.min() >= 0}
+    widths, skipped = _describe(couplings, multipliers, align)
+    return Narrowed(
+        pruned, skipped=skipped, widths=widths, kept_inputs=kept_inputs, cost_left=float(cost.left(multipliers))
+    )
+
+
+def _parameter_cost(model: nn.Module, couplings: list[CoupledLayers]) -> WidthCost:
+    """Biases and norms count as if they stayed, so at least the share that was asked for goes."""
+    weight_counts = {name: layer.weight.numel() for name, layer in weighted_layers(model).items()}
+    other = sum(parameter.numel() for parameter in model.parameters()) - sum(weight_counts.values())
+    return WidthCost("parameters", couplings, weight_counts, max(other, 0))
 
 
 def _fix_excluded_and_unalignable(couplings: list[CoupledLayers], excluded: set[str], align: int) -> None:
@@ -109,8 +136,8 @@ def _find_working_widths(
     couplings: list[CoupledLayers],
     choose_multipliers: Callable[[], list[float]],
     select_at: Callable[[Mapping[str, int]], Selection | None],
-) -> tuple[dict[str, int], Selection]:
-    """Return widths at which the model's code works, and the channels to keep at them.
+) -> tuple[list[float], Selection]:
+    """Return multipliers at which the model's code works, and the channels to keep at them.
 
     The code may hard-code a width, as in `x.view(-1, 512)`. Such layers are found by narrowing each coupled set alone.
     They are marked as fixed, and the multipliers are chosen again for the rest.
@@ -118,14 +145,15 @@ def _find_working_widths(
     while True:
         widths: dict[str, int] = {}
         narrowed = []
-        for coupling, multiplier in zip(couplings, choose_multipliers(), strict=True):
+        multipliers = choose_multipliers()
+        for coupling, multiplier in zip(couplings, multipliers, strict=True):
             if multiplier < 1:
                 own_widths = scaled_widths(coupling, multiplier)
                 narrowed.append((coupling, own_widths))
                 widths |= own_widths
         selection = select_at(widths)
         if selection is not None:
-            return widths, selection
+            return multipliers, selection
         if not narrowed:
             raise InputError("the model's output changes from run to run, so its pruning cannot be checked")
         failing = [coupling for coupling, own_widths in narrowed if select_at(own_widths) is None]
@@ -136,12 +164,15 @@ def _find_working_widths(
             coupling.fixed_because = "the model's code depends on their number"
 
 
-def _describe(pruned: nn.Module, couplings: list[CoupledLayers], widths: Mapping[str, int], align: int) -> Compressed:
-    result = Compressed(pruned)
-    for coupling in couplings:
-        for name, old_width in coupling.widths.items():
-            if name in widths:
-                result.changed[name] = f"{old_width} to {widths[name]} channels"
+def _describe(
+    couplings: list[CoupledLayers], multipliers: list[float], align: int
+) -> tuple[dict[str, tuple[int, int]], dict[str, str]]:
+    """Return the changed layers' widths before and after, and the reason why each of the others was left."""
+    widths, skipped = {}, {}
+    for coupling, multiplier in zip(couplings, multipliers, strict=True):
+        for name, width in scaled_widths(coupling, multiplier).items():
+            if multiplier < 1:
+                widths[name] = coupling.widths[name], width
             else:
-                result.skipped[name] = coupling.fixed_because or f"the nearest multiple of {align} is their own number"
-    return result
+                skipped[name] = coupling.fixed_because or f"their own number is the best multiple of {align}"
+    return widths, skipped

@@ -44,8 +44,12 @@ class Curvature:
 
     hessian: Tensor
     """The second moments of the input patches, of shape (groups, fan-in, fan-in)."""
+    mean_patch: Tensor
+    """Of shape (groups, fan-in)."""
     fisher: Tensor
     """The mean squared gradient of each output channel."""
+    input_fisher: Tensor
+    """For each input channel, the mean squared gradient of a gate that scales it about its mean."""
     patch_count: int = 0
     """The number of patches that the Hessian was estimated from."""
 
@@ -71,11 +75,12 @@ class Curvature:
 
 
 def measure_curvature(
-    model: nn.Module, layers: Mapping[str, WeightedLayer], samples: CalibrationSamples
+    model: nn.Module, layers: Mapping[str, WeightedLayer], samples: CalibrationSamples, scores_inputs: bool = False
 ) -> dict[str, Curvature]:
     """Estimate the curvature of `layers` in one forward and backward pass over the samples.
 
-    Layers that never run, or whose fan-in is over `MAX_FAN_IN`, are left out.
+    Layers that never run, or whose fan-in is over `MAX_FAN_IN`, are left out. `input_fisher` stays zero without
+    `scores_inputs`.
     """
     curvatures: dict[str, Curvature] = {}
     generator = torch.Generator().manual_seed(0)
@@ -84,9 +89,12 @@ def measure_curvature(
         patches = _input_patches(layer, inputs[0].detach(), generator)
         groups, patch_count, fan_in = patches.shape
         if name not in curvatures:
-            curvatures[name] = Curvature(torch.zeros(groups, fan_in, fan_in), torch.zeros(len(layer.weight)))
+            outputs, inputs_per_group = layer.weight.shape[:2]
+            moments = torch.zeros(groups, fan_in, fan_in), torch.zeros(groups, fan_in)
+            curvatures[name] = Curvature(*moments, torch.zeros(outputs), torch.zeros(groups * inputs_per_group))
         share_of_samples = len(inputs[0]) / len(samples)
         curvatures[name].hessian.baddbmm_(patches.mT, patches, alpha=share_of_samples / patch_count)
+        curvatures[name].mean_patch += share_of_samples * patches.mean(1)
         curvatures[name].patch_count += patch_count
         output.requires_grad_().register_hook(partial(accumulate_fisher, name, layer))
         return output.clone()  # the next layer may work in place
@@ -95,16 +103,36 @@ def measure_curvature(
         channels_last = gradient if isinstance(layer, nn.Linear) else gradient.movedim(1, -1)
         curvatures[name].fisher += channels_last.square().reshape(-1, len(layer.weight)).sum(0) / len(samples)
 
+    def watch_input(name: str, layer: WeightedLayer, inputs: tuple[Tensor, ...]) -> Tensor:
+        x = inputs[0].clone().requires_grad_()  # its own copy has the gradient that comes through this layer alone
+        x.register_hook(partial(accumulate_input_fisher, name, layer, x.detach()))
+        return x
+
+    def accumulate_input_fisher(name: str, layer: WeightedLayer, x: Tensor, gradient: Tensor) -> None:
+        x, gradient = _by_sample_and_channel(layer, x), _by_sample_and_channel(layer, gradient)
+        # A batch norm or a refit makes up for the mean.
+        gate_gradients = (gradient * (x - x.mean((0, 2), keepdim=True))).sum(2)
+        curvatures[name].input_fisher += gate_gradients.square().sum(0) / len(samples)
+
     with ExitStack() as hooks, weights_frozen(model):
         for name, layer in layers.items():
             if layer.weight[0].numel() <= MAX_FAN_IN:
                 hooks.enter_context(layer.register_forward_hook(partial(accumulate_hessian, name)))
+                if scores_inputs:
+                    hooks.enter_context(layer.register_forward_pre_hook(partial(watch_input, name)))
         batch_count = math.ceil(len(samples) / _BATCH_SIZE)
         for inputs in track(samples.batches(_BATCH_SIZE), "Measuring curvature", batch_count):
             loss = fisher_loss(model(*inputs), generator)
             if loss.requires_grad:
                 loss.backward()
     return curvatures
+
+
+def _by_sample_and_channel(layer: WeightedLayer, x: Tensor) -> Tensor:
+    """Return a layer's input with the shape (samples, channels, positions)."""
+    if isinstance(layer, nn.Linear):
+        x = torch.atleast_2d(x).movedim(-1, 1)
+    return x.reshape(*x.shape[:2], -1)
 
 
 def _input_patches(layer: WeightedLayer, x: Tensor, generator: torch.Generator) -> Tensor:

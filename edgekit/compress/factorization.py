@@ -2,7 +2,9 @@
 
 A linear layer or 1×1 convolution W becomes two layers, U and UᵀW, by the truncated SVD. With data, U holds the leading
 eigenvectors of W H Wᵀ, where H = E[x xᵀ], so that it is the outputs whose error is least (as in Zhang et al., 2016,
-"Accelerating very deep convolutional networks"). A larger kernel becomes 1×1, k×k and 1×1 convolutions by the Tucker-2
+"Accelerating very deep convolutional networks"). Each output counts by its Fisher information.
+
+A larger kernel becomes 1×1, k×k and 1×1 convolutions by the Tucker-2
 decomposition (Kim et al., 2016, "Compression of deep convolutional neural networks").
 """
 
@@ -14,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from edgekit.compress.arguments import check_share
+from edgekit.compress.batch_norms import correct_batch_norms
 from edgekit.compress.calibration import CalibrationSamples
 from edgekit.compress.curvature import Curvature, measure_curvature
 from edgekit.compress.layers import WeightedLayer, groups_of, matching_names, weighted_layers
@@ -63,9 +66,11 @@ def factorize(
         else:
             skipped[name] = "its factors would hold no fewer weights"
 
+    original = editable_copy(model)
     ranks = _replace_by_factors(model, factors_by_layer)
     if samples:
         float_outputs(model, samples.example)  # raises if the model's code reads a replaced layer's weight
+        correct_batch_norms(model, original, samples)
     changed = {name: "rank " + " and ".join(map(str, layer_ranks)) for name, layer_ranks in ranks.items()}
     return Compressed(model, changed, skipped)
 
@@ -109,9 +114,17 @@ def _leading_eigenvectors(gram: Tensor, rank: int | None, max_lost_energy: float
 
 def _svd_factors(matrix: Tensor, curvature: Curvature | None, rank: int | None, max_error: float) -> list[Tensor]:
     """Return the weights of the two layers, in the order in which they run."""
-    gram = matrix @ matrix.T if curvature is None else matrix @ curvature.damped_hessian()[0] @ matrix.T
-    second = _leading_eigenvectors(gram, rank, max_error**2)
-    first = second.T @ matrix
+    if curvature is None:
+        importance, gram, constant_energy = torch.ones(len(matrix)), matrix @ matrix.T, 0.0
+    else:
+        importance = curvature.damped_fisher().sqrt()
+        matrix = matrix * importance[:, None]
+        gram = matrix @ curvature.damped_hessian()[0] @ matrix.T
+        constant_energy = float((matrix @ curvature.mean_patch[0]).square().sum())
+    # The outputs' mean can hold most of their energy, and tells no sample from another.
+    varying_share = max(1 - constant_energy / max(float(gram.trace()), 1e-30), 0)
+    basis = _leading_eigenvectors(gram, rank, max_error**2 * varying_share)
+    first, second = basis.T @ matrix, basis / importance[:, None]
     # Rows of equal norm give similar ranges to the channels between the factors, which int8 needs.
     row_norms = first.norm(dim=1).clamp(min=1e-12)
     return [first / row_norms[:, None], second * row_norms]

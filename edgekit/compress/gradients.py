@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from edgekit.compress.calibration import CalibrationSamples
 from edgekit.compress.outputs import float_tensors
@@ -16,17 +15,20 @@ from edgekit.progress import track
 def fisher_loss(output: Any, generator: torch.Generator) -> Tensor:
     """Return a random loss whose squared gradient is, in expectation, the diagonal of the Fisher information.
 
-    For a classifier it is the cross-entropy of labels drawn from the model's own softmax. For any other model it is a
-    Gaussian projection of the outputs, which stands for a squared error.
+    It is a Gaussian projection of the outputs. For a classifier with probabilities p, its covariance is diag(p) − ppᵀ,
+    that of the cross-entropy's gradient for labels drawn from p, but it varies less: a confident model would seldom
+    draw another label than its own. For any other model it is white, which stands for a squared error.
     """
     tensors = float_tensors(output)
+    directions = [torch.randn(tensor.shape, generator=generator) for tensor in tensors]
     is_classifier = len(tensors) == 1 and tensors[0].ndim == 2 and tensors[0].shape[1] > 1
     if is_classifier:
-        logits = tensors[0]
-        labels = torch.multinomial(logits.detach().softmax(1), 1, generator=generator)[:, 0]
-        return functional.cross_entropy(logits, labels, reduction="sum")
-    projections = [(tensor * torch.randn(tensor.shape, generator=generator)).sum() for tensor in tensors]
-    return torch.stack(projections).sum()
+        probabilities = tensors[0].detach().softmax(1)
+        scaled = probabilities.sqrt() * directions[0]
+        directions = [scaled - probabilities * scaled.sum(1, keepdim=True)]
+    return torch.stack(
+        [(tensor * direction).sum() for tensor, direction in zip(tensors, directions, strict=True)]
+    ).sum()
 
 
 @contextmanager

@@ -1,7 +1,10 @@
 """Attention-head pruning (Michel, Levy and Neubig, 2019, "Are sixteen heads really better than one?").
 
-Each head's output is multiplied by a gate g. Its importance is E|∂loss/∂g|, divided by the L2 norm of its layer's
-importances. The gates of the least important heads are closed, and those heads are then cut out of the projections.
+Each head's output is multiplied by a gate g, and its importance is E|∂loss/∂g|. The gates of the least important heads
+are closed, the output projections are refitted to do without them, and they are then cut out.
+
+The paper also normalizes the importances within each layer. That takes heads from the layers that need them most, and
+on DeiT-Tiny it does worse than removing heads at random.
 """
 
 import copy
@@ -17,6 +20,7 @@ from torch import Tensor, nn
 
 from edgekit.compress.arguments import check_share
 from edgekit.compress.calibration import CalibrationSamples
+from edgekit.compress.curvature import measure_curvature, refit
 from edgekit.compress.gradients import gate_importance
 from edgekit.compress.layers import dotted, matching_names
 from edgekit.compress.outputs import float_outputs, reproduces
@@ -63,8 +67,8 @@ def prune_heads(
     """Remove the least important `heads` share of all attention heads.
 
     They go a tenth at a time, and the remaining ones are scored again on `data`, which needs no labels. Every layer
-    keeps at least one head. With `random_seed`, heads are chosen at random instead, as a baseline. `exclude` takes
-    module names and wildcards.
+    keeps at least one head, and is refitted to its original outputs. With `random_seed`, heads are chosen at random
+    instead, as a baseline. `exclude` takes module names and wildcards.
     """
     check_share("heads", heads)
     model = editable_copy(model)
@@ -79,6 +83,7 @@ def prune_heads(
         raise InputError(f"the model has no heads to remove: {reasons}")
 
     kept_heads = _choose_heads(model, layers, heads, samples, random_seed)
+    _refit_projections(model, layers, kept_heads, samples)
     _cut_heads(model, layers, kept_heads)
     changed = {name: f"{layers[name].head_count} to {len(kept)} heads" for name, kept in kept_heads.items()}
     return Compressed(model, changed, skipped)
@@ -152,20 +157,12 @@ def _choose_heads(
     with _gated(model, layers, gates):
         for removed in range(0, remove_count, heads_per_scoring):
             if random_seed is None:
-                scores = _normalized_importance(model, gate_list, samples)
+                scores = gate_importance(model, gate_list, samples)
             else:
                 scores = [torch.rand(len(gate), generator=generator) for gate in gate_list]
             for _ in range(min(heads_per_scoring, remove_count - removed)):
                 _close_lowest_gate(gate_list, scores)
     return {name: gate.nonzero()[:, 0] for name, gate in gates.items() if not gate.all()}
-
-
-def _normalized_importance(model: nn.Module, gates: list[Tensor], samples: CalibrationSamples) -> list[Tensor]:
-    scores = []
-    for importance, gate in zip(gate_importance(model, gates, samples), gates, strict=True):
-        of_open_heads = importance * gate.detach()
-        scores.append(of_open_heads / of_open_heads.norm().clamp(min=1e-20))
-    return scores
 
 
 def _close_lowest_gate(gates: list[Tensor], scores: list[Tensor]) -> None:
@@ -191,6 +188,21 @@ def _gated(model: nn.Module, layers: _AttentionLayers, gates: Mapping[str, Tenso
         projection = model.get_submodule(layers[name].output_projection)
         hooks.enter_context(projection.register_forward_pre_hook(partial(apply_gate, gate)))
     return hooks
+
+
+def _refit_projections(
+    model: nn.Module, layers: _AttentionLayers, kept_heads: Mapping[str, Tensor], samples: CalibrationSamples
+) -> None:
+    """Fit each output projection, in place, to give its outputs from the heads that stay."""
+    projections: dict[str, Any] = {name: model.get_submodule(layers[name].output_projection) for name in kept_heads}
+    for name, curvature in measure_curvature(model, projections, samples).items():
+        projection = projections[name]
+        dense = projection.weight.detach().clone()
+        is_kept = torch.isin(torch.arange(layers[name].head_count), kept_heads[name])
+        keep = is_kept.repeat_interleave(dense.shape[1] // len(is_kept)) & (dense != 0)
+        projection.weight.data = refit(dense, keep, curvature)
+        if projection.bias is not None:
+            projection.bias.data += (dense - projection.weight.data) @ curvature.mean_patch[0]
 
 
 def _cut_heads(model: nn.Module, layers: _AttentionLayers, kept_heads: Mapping[str, Tensor]) -> None:

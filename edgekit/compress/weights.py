@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from edgekit.compress.arguments import uses_second_order
+from edgekit.compress.arguments import check_progress, uses_second_order
 from edgekit.compress.batch_norms import correct_batch_norms
 from edgekit.compress.calibration import CalibrationSamples
 from edgekit.compress.curvature import MAX_FAN_IN, Curvature, measure_curvature, per_weight, refit
@@ -39,6 +39,7 @@ def prune_weights(
     scope: str = "layer",
     score: str | None = None,
     exclude: Sequence[str] = (),
+    progress: float = 1.0,
 ) -> Compressed:
     """Set the `sparsity` share of the weights to zero, without training.
 
@@ -48,8 +49,10 @@ def prune_weights(
     `pattern` is `unstructured`, `1x4` (blocks of four input channels) or `N:M` (N kept of every M input channels, which
     fixes the sparsity). `scope` is `layer`, or `global` to rank all layers together. `score` is `magnitude`, or
     `second-order`, which needs data and is the default with it. `exclude` takes module names and wildcards.
+    For pruning in steps, a `progress` below 1 stops at that point of `GradualPruning`'s cubic schedule.
     """
     target = Sparsity.parse(sparsity, pattern, scope)
+    check_progress(progress)
     second_order = uses_second_order(score, data)
     model = editable_copy(model)
     unpack_attention(model)
@@ -63,7 +66,7 @@ def prune_weights(
             del layers[name]
 
     original = editable_copy(model)
-    _prune_in_rounds(layers, target, curvatures, second_order)
+    _prune_in_rounds(layers, target, curvatures, second_order, progress)
     if samples:
         correct_batch_norms(model, original, samples)
     return Compressed(model, describe_zeros(layers), skipped)
@@ -71,7 +74,11 @@ def prune_weights(
 
 @torch.no_grad()
 def _prune_in_rounds(
-    layers: dict[str, WeightedLayer], target: Sparsity, curvatures: dict[str, Curvature], second_order: bool
+    layers: dict[str, WeightedLayer],
+    target: Sparsity,
+    curvatures: dict[str, Curvature],
+    second_order: bool,
+    progress: float,
 ) -> None:
     """Zero the layers' weights in place. Layers that have a curvature are refitted after each round."""
     dense = {name: layer.weight.detach().clone() for name, layer in layers.items()}
@@ -79,7 +86,7 @@ def _prune_in_rounds(
     rounds = _SECOND_ORDER_ROUNDS if second_order else 1
     for round_number in range(1, rounds + 1):
         scores = {name: layer.weight.square() * costs[name] for name, layer in layers.items()}
-        for name, keep in target.masks(scores, progress=round_number / rounds).items():
+        for name, keep in target.masks(scores, progress=progress * round_number / rounds).items():
             weight = layers[name].weight
             keep = keep & (weight != 0)  # a refit must not revive weights that were zero before
             if name in curvatures:

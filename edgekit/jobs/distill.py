@@ -77,7 +77,7 @@ def distill(options: DistillOptions) -> Training:
                     options.hint_weight,
                     example,
                 )
-            history = fit_classifier(objective, training, validation, schedule, run.next_snapshot())
+            history = fit_classifier(objective, training, validation, schedule, run.snapshots.next())
             teachers = [learner.module]
         notes = list(dict.fromkeys(note for learner in learners for note in learner.notes))
         result = run.finish(student.module, validation, test, method="distilled", history=history, notes=notes)

@@ -44,10 +44,12 @@ _TASKS_OF_ANY_SIZE = ("classify", "tag", "embed", "regress")
 # These are heuristics.
 _HELD_OUT_VALUES, _MIN_HELD_OUT, _MAX_HELD_OUT = 30_000_000, 50, 1000
 """The smaller the samples, the more of them every candidate can be run on: about 200 photos of 224 pixels."""
-_SHORT_TUNING_SHARE, _LONG_TUNING_SHARE = 0.025, 0.35
+_SHORT_TUNING_SHARE, _LONG_TUNING_SHARE = 0.025, 0.45
 """Of the time: for fine-tuning each restructured model, and for the best one again."""
-_LONG_TUNING_EPOCHS = 10
-_LEARNING_SHARE, _MIN_LEARNING_SECONDS = 0.25, 1
+_MIN_SHORT_TUNING_STEPS = 100
+"""Fewer hardly change which model is the best, and their time is better spent on more candidates."""
+_LONG_TUNING_EPOCHS = 20
+_LEARNING_SHARE, _LEARNING_SHARE_BESIDE_TUNING, _MIN_LEARNING_SECONDS = 0.25, 0.1, 1
 """Of the time: for learning the best candidate's rounding and ranges."""
 _USABLE_SHARE = 0.95
 
@@ -65,7 +67,8 @@ def optimize(options: OptimizeOptions) -> Report:
     recipe = _recipe(options)
     learning_seconds = recipe.learning_time
     if learning_seconds is None:
-        learning_seconds = 0 if recipe.fast else _LEARNING_SHARE * clock.allowed
+        share = _LEARNING_SHARE_BESIDE_TUNING if options.fine_tunes else _LEARNING_SHARE
+        learning_seconds = 0 if recipe.fast else share * clock.allowed
     recipe = recipe.with_options(learning_time=0)  # only the best candidate is worth that time
     budget = Budget(
         DEFAULT_MAX_DROP if recipe.max_drop is None else recipe.max_drop,
@@ -74,7 +77,7 @@ def optimize(options: OptimizeOptions) -> Report:
         recipe.max_ram,
     )
     goal = _goal(options.budgets.goal, budget, recipe)
-    data = [options.calib, options.train, options.val]
+    data = [options.calib, options.train, options.unlabelled, options.val]
     folder = OutputFolder(
         Path(options.out), "export", [*source_files(options.model, options.source, recipe), *data, options.recipe]
     )
@@ -174,6 +177,10 @@ def _run_search(
 
     def fine_tune_best() -> None:
         evaluator.reserved_seconds = reserved_for_learning
+        best = search.best_restructured(budget, goal)
+        if best is None:
+            return
+        evaluator.measure_pace(best.structure)
         seconds = evaluator.seconds_to_spare() - reserved_for_learning
         steps = evaluator.tuning_steps(seconds, _LONG_TUNING_EPOCHS, after=len(search.candidates))
         search.fine_tune_best(budget, goal, max(steps, search.tuning_steps))
@@ -185,7 +192,9 @@ def _run_search(
         search.learn_best(budget, goal)
 
     if fine_tunes:
-        search.tuning_steps = evaluator.tuning_steps(_SHORT_TUNING_SHARE * allowed_seconds, epochs=1)
+        evaluator.measure_pace(Structure())
+        steps = evaluator.tuning_steps(_SHORT_TUNING_SHARE * allowed_seconds, epochs=1)
+        search.tuning_steps = steps if steps >= _MIN_SHORT_TUNING_STEPS else 0
         evaluator.reserved_seconds += _LONG_TUNING_SHARE * allowed_seconds
     finished = _ends_in_time(lambda: search.run(budget, goal))
     if fine_tunes:

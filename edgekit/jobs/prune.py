@@ -9,11 +9,10 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from edgekit import compress
-from edgekit.compress import Compressed
 from edgekit.compress.calibration import CalibrationSamples, example_inputs_for, open_data_for
 from edgekit.compress.masks import Sparsity
 from edgekit.compress.outputs import float_outputs
+from edgekit.compress.stepwise import Compression, FineTuning, Methods
 from edgekit.data import Data, IndexedData, spool
 from edgekit.data.folders import Split
 from edgekit.data.labels import LabelUse
@@ -32,11 +31,11 @@ from edgekit.pipeline.splits import split_off_test
 from edgekit.pipeline.verify_module import ModuleRunner, verify_module
 from edgekit.results.pruning import Cost, MethodOutcome, Pruning
 from edgekit.tasks.verdict import check_max_drop
-from edgekit.training import Distillation, Objective, Samples, Supervised, fit
-from edgekit.training.defaults import FINE_TUNING, schedule_for
+from edgekit.training.defaults import recovery_regime, schedule_for
+from edgekit.training.mixture import Mixture, without_copies
 from edgekit.training.objective import Inputs
 from edgekit.training.run import TrainingRun
-from edgekit.training.self_distillation import SelfDistillation
+from edgekit.training.samples import indexed
 
 _MIN_SAMPLES_TO_SPLIT = 10
 """Fewer would leave a test split of one sample."""
@@ -49,12 +48,14 @@ _MAX_TEST_SAMPLES = 2000
 def prune(options: PruneOptions) -> Pruning:
     """Compress a copy of `model`, in the order blocks, heads, channels, factors, sharing, weights.
 
-    With `epochs` or `steps` it then trains on `data`, and weights are pruned gradually on the way. The result is
-    judged on `val`, or else on a test split of `data`.
+    With `epochs` or `steps` it prunes in steps, and learns from the original on `data` and `unlabelled` between and
+    after them. The result is judged on `val`, or else on a test split of `data`.
     """
     _check(options)
     run = TrainingRun.start(
-        options.out, "prune", [*files_read([options.model], options.weights), options.data, options.val]
+        options.out,
+        "prune",
+        [*files_read([options.model], options.weights), options.data, options.unlabelled, options.val],
     )
     source = resolve(options.model, options.weights)  # type: ignore[arg-type]
     original = source.module
@@ -71,14 +72,17 @@ def prune(options: PruneOptions) -> Pruning:
             example_inputs_for(original, calibration, shape) if calibration or shape or source.preprocessing else None
         )
 
-        outcomes = _compress_in_one_shot(original, options, calibration, shape)
-        module = [*outcomes.values()][-1].module if outcomes else original
+        methods = Methods(options.structure, options.zeroing, options.score, options.exclude or (), shape)
+        compression = Compression(original, methods, calibration)
         trained_steps = 0
         if options.fine_tunes and training is not None:
-            module = resolve(module).module
-            trained_steps, gradual_outcome = _fine_tune(module, original, training, options, run)
-            outcomes |= {"weights": gradual_outcome} if gradual_outcome else {}
-        elif source.random_weights:
+            tuning = _fine_tuning(original, training, test, options, run, stack)
+            compression.with_training(tuning)
+            trained_steps = tuning.schedule.total_steps(len(tuning.samples))
+        else:
+            compression.at_once()
+        module, outcomes = compression.module, compression.outcomes
+        if source.random_weights and not trained_steps:
             mark_untrained(module)
         after = _cost(module, example)
         run.save(module)
@@ -111,15 +115,19 @@ def prune(options: PruneOptions) -> Pruning:
 def _check(options: PruneOptions) -> None:
     zeroing, structure = options.zeroing, options.structure
     if not zeroing.requested and not structure.requested:
-        raise InputError("say what to remove: --sparsity, --channels, --macs, --heads, --blocks, --rank or --share")
+        raise InputError(
+            "say what to remove: --sparsity, --channels, --macs, --parameters, --heads, --blocks, --rank or --share"
+        )
+    if len(structure.narrowings) > 1:
+        raise InputError(f"give --{' or --'.join([*structure.narrowings][:2])}, and not both")
     if options.data is None and (options.fine_tunes or structure.heads is not None or structure.blocks is not None):
         raise InputError("fine-tuning, --heads and --blocks need --data")
     if options.max_drop is not None and options.data is None and options.val is None:
         raise InputError("--max-drop needs --data or --val to measure the drop on")
     if zeroing.requested:
         Sparsity.parse(zeroing.sparsity, zeroing.pattern, zeroing.scope)
-        if options.fine_tunes and options.score not in (None, "magnitude"):
-            raise InputError("gradual pruning goes by magnitude: leave out --score, or prune first and then train")
+    if options.unlabelled is not None and not options.fine_tunes:
+        raise InputError("--unlabelled is for fine-tuning: add --epochs or --steps")
     check_max_drop(options.max_drop)
     _input_shape(options)
 
@@ -157,78 +165,22 @@ def _open_data(module: nn.Module, data: Any, split: Split, needs_labels: bool) -
     return open_data_for(module, data, use if has_classes else "ignored", split)
 
 
-def _compress_in_one_shot(
-    module: nn.Module, options: PruneOptions, calibration: CalibrationSamples | None, input_shape: Sequence[int] | None
-) -> dict[str, Compressed]:
-    """Return each method's outcome, in order. Each starts from the module of the one before."""
-    structure, zeroing, exclude = options.structure, options.zeroing, options.exclude or ()
-    outcomes: dict[str, Compressed] = {}
-
-    def record(method: str, outcome: Compressed) -> nn.Module:
-        outcomes[method] = outcome
-        return outcome.module
-
-    if structure.blocks is not None:
-        module = record("blocks", compress.prune_blocks(module, structure.blocks, calibration, exclude=exclude))
-    if structure.heads is not None:
-        module = record("heads", compress.prune_heads(module, structure.heads, calibration, exclude=exclude))
-    if structure.channels is not None or structure.macs is not None:
-        narrowed = compress.prune_channels(
-            module,
-            structure.channels,
-            calibration,
-            macs=structure.macs,
-            align=structure.align,
-            score=options.score,
-            exclude=exclude,
-            input_shape=input_shape,
-        )
-        module = record("channels", narrowed)
-    if structure.rank is not None or structure.rank_error is not None:
-        factorized = compress.factorize(
-            module, structure.rank, calibration, error=structure.rank_error, exclude=exclude
-        )
-        module = record("factors", factorized)
-    if structure.share:
-        groups = [structure.share] if isinstance(structure.share, str) else structure.share
-        module = record("sharing", compress.share_weights(module, *groups))
-    if zeroing.requested and not options.fine_tunes:
-        zeroed = compress.prune_weights(
-            module,
-            zeroing.sparsity,
-            calibration,
-            pattern=zeroing.pattern,
-            scope=zeroing.scope,
-            score=options.score,
-            exclude=exclude,
-        )
-        record("weights", zeroed)
-    return outcomes
-
-
-def _fine_tune(
-    module: nn.Module, original: nn.Module, data: IndexedData, options: PruneOptions, run: TrainingRun
-) -> tuple[int, Compressed | None]:
-    """Train `module` in place. Return the steps taken, and the outcome of gradual pruning if that was asked for."""
-    objective = _objective(module, original, data)
-    zeroing, gradual = options.zeroing, None
-    if zeroing.requested:
-        gradual = compress.GradualPruning(
-            objective, zeroing.sparsity, pattern=zeroing.pattern, scope=zeroing.scope, exclude=options.exclude or ()
-        )
-    schedule = schedule_for(data, FINE_TUNING, options.schedule)
-    history = fit(gradual or objective, Samples(data), schedule, None, run.next_snapshot())
-    return history.steps, gradual.result() if gradual else None
-
-
-def _objective(module: nn.Module, original: nn.Module, data: IndexedData) -> Objective:
+def _fine_tuning(
+    original: nn.Module, data: IndexedData, test: Data | None, options: PruneOptions, run: TrainingRun, stack: ExitStack
+) -> FineTuning:
     runner = ModuleRunner(original, data)
-    if not infer_outputs(data, runner.run).gives_logits(bool(data.labelled or card_of(module).labels)):
-        return SelfDistillation(module, original)
-    classes = runner.manifest.outputs[0].shape[1]
-    if data.labels is not None and data.labels.max() >= classes:
-        raise InputError(f"{data.source} has more classes than the model's {classes}")
-    return Supervised(module) if data.labelled else Distillation(module, original)
+    gives_logits = infer_outputs(data, runner.run).gives_logits(bool(data.labelled or card_of(original).labels))
+    if gives_logits and data.labels is not None and data.labels.max() >= (runner.classes or 0):
+        raise InputError(f"{data.source} has more classes than the model's {runner.classes}")
+    others = []
+    if options.unlabelled is not None:
+        unlabelled = indexed(open_data_for(original, options.unlabelled), stack)
+        unlabelled.check_shapes(data.sample_shapes)
+        others = without_copies([unlabelled], [data, test] if isinstance(test, IndexedData) else [data])
+    mixture = Mixture.of(data, others)
+    regime = recovery_regime(mixture.distinct_samples, data)
+    schedule = schedule_for(mixture.samples, regime.schedule, options.schedule)
+    return FineTuning(mixture.samples, schedule, gives_logits, not regime.freezes_statistics, run.snapshots)
 
 
 def _cost(module: nn.Module, example: Inputs | None) -> Cost:

@@ -159,7 +159,7 @@ def _fit(
             elif options.method.startswith("binary"):
                 stack.enter_context(binary_connect(module, is_stochastic, keep_ends=not options.all_layers))
         # Until the end, a stochastic model's batch norms describe its draws, and misjudge its real weights.
-        fitted = plan.run(module, training, None if is_stochastic else validation, run.next_snapshot)
+        fitted = plan.run(module, training, None if is_stochastic else validation, run.snapshots)
     if not is_stochastic:
         return fitted
     _recalibrate_batch_norms(module, training, plan.schedule)

@@ -85,7 +85,7 @@ def train_quantized(options: TrainOptions) -> Report:
             files, report = formats.verify(prepared, formats.build(prepared, calibrated, scratch, trainer.train))
             report = report.with_findings(notes=notes + trainer.notes)
             report = publish(files, prepared.recipe.with_options(to=recipe.to), report, folder)
-    trainer.run.delete_snapshots()
+    trainer.run.snapshots.delete()
     return report
 
 
@@ -121,7 +121,7 @@ class _GraphTrainer:
         def score(_: nn.Module) -> float:
             return -mean_loss(objective, self.validation)
 
-        history = fit(objective, self.training, self.schedule, score, self.run.next_snapshot(), keep_zeros=False)
+        history = fit(objective, self.training, self.schedule, score, self.run.snapshots.next(), keep_zeros=False)
         before = history.records[0]
         best = history.best or before
         self.notes.append(

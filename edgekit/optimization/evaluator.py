@@ -3,7 +3,7 @@
 import math
 import tempfile
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -112,9 +112,13 @@ class CandidateEvaluator:
             recipe = recipe.model_copy(update={"plans": plans, "learning_time": self.learning_seconds})
         return structure.calibrated.with_recipe(recipe)
 
+    def measure_pace(self, structure: Structure) -> None:
+        """Time a training step of this model, for `tuning_steps`."""
+        measure = partial(self.restructurer.seconds_per_step, structure)
+        self._seconds_per_step = self.journal.recall("pace", structure, float, measure)
+
     def tuning_steps(self, seconds: float, epochs: int, after: int = 0) -> int:
         """Return as many as fit into both. A resumed run gets the same answer `after` as many candidates."""
-        self._seconds_per_step = self.journal.recall("pace", (), float, self.restructurer.seconds_per_step)
         most = epochs * max(self.restructurer.steps_per_epoch(), _MIN_STEPS_PER_EPOCH)
         steps = max(min(int(seconds / self._seconds_per_step), most), 2)
         return self.journal.recall("steps", (epochs, after, self.clock.allowed), int, lambda: steps)
@@ -124,9 +128,9 @@ class CandidateEvaluator:
         return self.clock.left - self._seconds_needed(setting)
 
     def seconds_to_spare(self) -> float:
-        """Return the time for training one more restructured model, which may then need two tries at its bits."""
+        """Return the time for training one more restructured model, after its pruning steps and tries at its bits."""
         any_restructured = Setting(structure=Structure(macs=1))
-        needed = self._seconds_needed(any_restructured) + 2 * self._evaluations[0].candidate.seconds
+        needed = self._seconds_needed(any_restructured) + 3 * self._evaluations[0].candidate.seconds
         return _USABLE_SHARE_OF_SPARE_TIME * (self.clock.left - needed)
 
     def _normalize_latencies(self) -> None:

@@ -5,10 +5,12 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from edgekit.data import Data, IndexedData
+from edgekit.data.labels import LabelUse
 from edgekit.errors import InputError
 from edgekit.options.export import OptimizeOptions
 from edgekit.pipeline.compare import Reference, infer_outputs
@@ -16,7 +18,7 @@ from edgekit.pipeline.datasets import open_calibration_data
 from edgekit.pipeline.prepare import Prepared, open_test_data
 from edgekit.pipeline.source_model import SourceModel
 from edgekit.pipeline.splits import Splits, split_samples
-from edgekit.training import Samples
+from edgekit.training.mixture import Mixture, without_copies
 from edgekit.training.samples import open_indexed
 
 Side = int | None
@@ -40,12 +42,12 @@ class SearchInputs:
         )
         self.is_classifier = self.outputs.classifies(has_classes) and not prepared.metric
         """One row of numbers for each sample may also be an embedding."""
-        self.can_fine_tune = options.train is not None
+        self.gives_logits = self.is_classifier and self.outputs.gives_logits(has_classes)
+        self.can_fine_tune = options.fine_tunes
         self._options, self._stack = options, stack
         self._splits: dict[Side, Splits] = {None: prepared.splits}
-        self._latest_training: tuple[Side, Samples] | None = None
-        if self.can_fine_tune:
-            self.training_samples(None)  # what is wrong with them must show before the first candidate
+        # What is wrong with the training data must show before the first candidate.
+        self.training = self._open_training_data() if self.can_fine_tune else None
 
     def model(self, side: Side) -> SourceModel:
         model = self.prepared.model
@@ -68,12 +70,6 @@ class SearchInputs:
         if self.prepared.val is None:
             return self.splits(side).test
         return open_test_data(self.model(side), self._options.val, self.prepared.captured)
-
-    def training_samples(self, side: Side) -> Samples:
-        if self._latest_training is None or self._latest_training[0] != side:
-            data = self._open_training_data(side) if side else self._full_size_training_data
-            self._latest_training = (side, Samples(data[self._training_rows]))
-        return self._latest_training[1]
 
     def reference(self, full_size: Data, side: Side) -> Reference:
         """Return the source model's outputs for `full_size`, for one pass over the same samples at this side."""
@@ -103,7 +99,7 @@ class SearchInputs:
                 digest.update(split.labels.tobytes())
         return (
             digest.hexdigest(),
-            self.training_samples(None).digest() if self.can_fine_tune else None,
+            self.training.samples.digest() if self.training else None,
             (prepared.model.preprocessing, prepared.model.labels, self.is_classifier),
             prepared.captured.task.spec.model_dump() if prepared.captured.task else None,
             prepared.model.task.decoder_file.read_bytes() if prepared.model.task.decoder_file else None,
@@ -113,29 +109,29 @@ class SearchInputs:
             prepared.metric.float_score if prepared.metric else None,
         )
 
-    def _open_training_data(self, side: Side) -> IndexedData:
-        model = self.model(side)
-        classes = model.labels or self.prepared.captured.classes
-        return open_indexed(self._options.train, self._stack, model.preprocessing, classes, inputs=model.input_names)
-
-    @cached_property
-    def _full_size_training_data(self) -> IndexedData:
-        data = self._open_training_data(None)
-        data.check_shapes(self.prepared.source.data.sample_shapes)
-        return data
-
-    @cached_property
-    def _training_rows(self) -> list[int]:
-        """People give one folder to both calibrate and train on, and validation or test samples must not leak in."""
-        held_out = [self.prepared.splits.test, self.prepared.splits.validation]
-        if isinstance(self.prepared.val, IndexedData):
-            held_out.append(self.prepared.val)
-        barred = {fingerprint for split in held_out for fingerprint in split.fingerprints()}
-        data = self._full_size_training_data
-        rows = [row for row, fingerprint in enumerate(data.fingerprints()) if fingerprint not in barred]
-        if len(rows) < 2:
-            raise InputError(f"{data.source} has nothing to train on but the validation and test samples")
-        return rows
+    def _open_training_data(self) -> Mixture:
+        """The calibration samples are trained on too. People give one folder for both, so held-out ones are removed."""
+        prepared, model = self.prepared, self.prepared.model
+        held_out = [prepared.splits.test, prepared.splits.validation]
+        if isinstance(prepared.val, IndexedData):
+            held_out.append(prepared.val)
+        classes = model.labels or prepared.captured.classes
+        uses: list[tuple[Any, LabelUse]] = [
+            (self._options.train, "strict" if self.is_classifier else "ignored"),
+            (self._options.unlabelled, "ignored"),
+        ]
+        parts = []
+        for source, labels in uses:
+            if source is not None:
+                data = open_indexed(
+                    source, self._stack, model.preprocessing, classes, inputs=model.input_names, labels=labels
+                )
+                data.check_shapes(prepared.source.data.sample_shapes)
+                parts.append(data)
+        first, *others = without_copies([*parts, prepared.splits.calibration], held_out)
+        if len(first) < 2:
+            raise InputError(f"{first.source} has nothing to train on but the validation and test samples")
+        return Mixture.of(first, others)
 
 
 def reference_by_position(outputs_for: Callable[[slice], list[np.ndarray]]) -> Reference:

@@ -5,26 +5,27 @@ from pathlib import Path
 
 from torch import nn
 
-from edgekit import compress
 from edgekit.budgets.journal import Journal
 from edgekit.compress.calibration import CalibrationSamples
+from edgekit.compress.stepwise import Compression, FineTuning, Methods
 from edgekit.errors import InputError
 from edgekit.manifest import COMPILED_FORMATS
 from edgekit.models import resolve, save_checkpoint
 from edgekit.models.card import update_card
 from edgekit.optimization.inputs import SearchInputs, Side
 from edgekit.options.shared import ScheduleOptions
+from edgekit.options.training import SparsityOptions, StructureOptions
 from edgekit.pipeline.source_model import SourceModel
 from edgekit.results.tradeoff import Structure
-from edgekit.training import Distillation, Objective, Samples, Schedule, fit
-from edgekit.training.defaults import FINE_TUNING, schedule_for
-from edgekit.training.distillation import adapt_teacher_inputs
+from edgekit.training import Samples
+from edgekit.training.defaults import recovery_regime, schedule_for
 from edgekit.training.pace import seconds_per_step
-from edgekit.training.scores import mean_loss
-from edgekit.training.self_distillation import SelfDistillation
+from edgekit.training.snapshot import Snapshots
 
-_MAX_VALIDATION_SAMPLES = 256
+_MAX_VALIDATION_SAMPLES = 100
 """A heuristic: they are run at every record of a fine-tuning."""
+_SCORING_SAMPLES = 128
+"""A heuristic: half of `prune`'s, as every candidate pays for them."""
 _CHANNEL_MULTIPLE_FOR_RAM = 4
 """The first layers have the largest tensors and few channels, so the usual 8 would leave them as they are."""
 
@@ -40,20 +41,22 @@ class Restructurer:
     def model(self, structure: Structure) -> SourceModel:
         path = self.checkpoint(structure)
         if not path.exists():
-            snapshot = path.with_suffix(".resume")
-            module = self._fine_tuned(structure, snapshot) if structure.steps else self._compressed(structure)
-            save_checkpoint(module, path)
-            snapshot.unlink(missing_ok=True)
+            snapshots = Snapshots(path)
+            save_checkpoint(self._compressed(structure, snapshots), path)
+            snapshots.delete()
         # It is loaded as a recipe loads it, so that the two cannot differ.
         module = resolve(self.inputs.prepared.model.module, path).module
         return self.inputs.model(structure.side).with_module(module)
 
-    def seconds_per_step(self) -> float:
-        objective = self._objective(self._copy(None), None)
-        return seconds_per_step(objective, self.inputs.training_samples(None), self._schedule(None))
+    def seconds_per_step(self, structure: Structure) -> float:
+        tuning = self._fine_tuning(structure, None)
+        module = self._copy(None) if structure == Structure() else self.model(structure).module
+        objective = tuning.objective(module, self.inputs.prepared.model.module, {})
+        return seconds_per_step(objective, tuning.samples, tuning.schedule)
 
     def steps_per_epoch(self) -> int:
-        return self._schedule(None).steps_per_epoch(len(self.inputs.training_samples(None)))
+        tuning = self._fine_tuning(Structure(), None)
+        return tuning.schedule.steps_per_epoch(len(tuning.samples))
 
     def remove_untrained_checkpoints(self, kept: Structure) -> None:
         """They are large, and soon made again."""
@@ -66,50 +69,49 @@ class Restructurer:
         update_card(module, preprocessing=model.preprocessing, labels=model.labels)
         return module
 
-    def _compressed(self, structure: Structure) -> nn.Module:
+    def _compressed(self, structure: Structure, snapshots: Snapshots) -> nn.Module:
         recipe = self.inputs.prepared.recipe
         module = self._copy(structure.side)
-        samples = CalibrationSamples(module, self.inputs.splits(structure.side).calibration, seed=recipe.seed)
-        if structure.macs:
-            module = _changed_module(compress.prune_channels(module, data=samples, macs=structure.macs))
-        if structure.channels:
-            pruned = compress.prune_channels(module, structure.channels, samples, align=_CHANNEL_MULTIPLE_FOR_RAM)
-            module = _changed_module(pruned)
-        if structure.rank_error:
-            module = _changed_module(compress.factorize(module, data=samples, error=structure.rank_error))
-        if structure.sparsity:
-            pattern = "1x4" if recipe.to[0] in COMPILED_FORMATS else "unstructured"
-            pruned = compress.prune_weights(module, structure.sparsity, samples, pattern=pattern, scope="global")
-            module = _changed_module(pruned)
-        return module
+        samples = CalibrationSamples(
+            module, self.inputs.splits(structure.side).calibration, _SCORING_SAMPLES, recipe.seed
+        )
+        compression = Compression(module, self._methods(structure), samples)
+        if structure.steps:
+            compression.with_training(self._fine_tuning(structure, snapshots))
+        else:
+            compression.at_once()
+        if not all(outcome.changed for outcome in compression.outcomes.values()):
+            raise InputError("no layer could be changed")
+        return compression.module
 
-    def _objective(self, student: nn.Module, side: Side) -> Objective:
-        teacher = self._copy(None)
-        adapt_teacher_inputs(teacher, self.inputs.training_samples(side).data)
-        return Distillation(student, teacher) if self.inputs.is_classifier else SelfDistillation(student, teacher)
+    def _methods(self, structure: Structure) -> Methods:
+        pattern = "1x4" if self.inputs.prepared.recipe.to[0] in COMPILED_FORMATS else "unstructured"
+        return Methods(
+            StructureOptions(
+                channels=structure.channels or None,
+                macs=structure.macs or None,
+                parameters=structure.parameters or None,
+                align=_CHANNEL_MULTIPLE_FOR_RAM if structure.channels else StructureOptions.align,
+                rank_error=structure.rank_error or None,
+            ),
+            SparsityOptions(structure.sparsity, pattern, "global") if structure.sparsity else SparsityOptions(),
+        )
 
-    def _schedule(self, side: Side, steps: int | None = None) -> Schedule:
-        data = self.inputs.training_samples(side).data
-        augment = "shift" if data.holds_images else "none"
-        options = ScheduleOptions(steps=steps, augment=augment, seed=self.inputs.prepared.recipe.seed)
-        return schedule_for(data, FINE_TUNING, options)
-
-    def _fine_tuned(self, structure: Structure, snapshot: Path) -> nn.Module:
-        """The model stays as it was unless it comes nearer to the original on the validation split."""
-        side = structure.side
-        student = self.model(structure.model_copy(update={"steps": 0})).module
-        objective = self._objective(student, side)
-        validation = Samples(self.inputs.splits(side).validation[:_MAX_VALIDATION_SAMPLES])
-
-        def score(_: nn.Module) -> float:
-            return -mean_loss(objective, validation, batch_size=32, use_labels=False)
-
-        schedule = self._schedule(side, structure.steps)
-        fit(objective, self.inputs.training_samples(side), schedule, score, snapshot, quiet=True)
-        return student
-
-
-def _changed_module(result: compress.Compressed) -> nn.Module:
-    if not result.changed:
-        raise InputError("no layer could be changed")
-    return result.module
+    def _fine_tuning(self, structure: Structure, snapshots: Snapshots | None) -> FineTuning:
+        inputs, training = self.inputs, self.inputs.training
+        assert training is not None
+        data = training.samples.data
+        regime = recovery_regime(training.distinct_samples, data)
+        augment = None if data.holds_images else "none"
+        options = ScheduleOptions(steps=structure.steps or None, augment=augment, seed=inputs.prepared.recipe.seed)
+        preprocessing = inputs.model(structure.side).preprocessing
+        return FineTuning(
+            training.samples,
+            schedule_for(training.samples, regime.schedule, options),
+            inputs.gives_logits,
+            not regime.freezes_statistics,
+            snapshots,
+            validation=Samples(inputs.prepared.splits.validation[:_MAX_VALIDATION_SAMPLES]),
+            image_size=preprocessing.size if structure.side and preprocessing else None,
+            quiet=True,
+        )

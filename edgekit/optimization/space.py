@@ -1,4 +1,4 @@
-"""The search space of `optimize`: precision, bits per weight, and five ways to shrink the model itself."""
+"""The search space of `optimize`: precision, bits per weight, and six ways to shrink the model itself."""
 
 import math
 from collections.abc import Mapping
@@ -12,8 +12,8 @@ from edgekit.pipeline.source import Source
 from edgekit.recipe import Recipe
 from edgekit.results.tradeoff import Precision, Setting, Structure
 
-Dimension = Literal["side", "macs", "channels", "sparsity", "rank"]
-"""Smaller images, fewer channels where they cost most or in every layer, zeroed weights, or low-rank layers."""
+Dimension = Literal["side", "macs", "parameters", "channels", "sparsity", "rank"]
+"""Smaller images, fewer channels (for MACs, for parameters, or in every layer), zeroed weights, or low-rank layers."""
 Reductions = Mapping[Dimension, float]
 """How far to go along each dimension. A reduction of r is meant to leave exp(−r) of the size, latency or RAM."""
 
@@ -41,7 +41,7 @@ class SearchSpace:
 
     def dimensions_for_size(self) -> list[Dimension]:
         """Return those that make a file smaller, the least harmful first."""
-        return self._those_that_help({"sparsity": self.sparse_is_smaller, "rank": True, "macs": True})
+        return self._those_that_help({"parameters": True, "sparsity": self.sparse_is_smaller, "rank": True})
 
     def dimensions_for_latency(self) -> list[Dimension]:
         """Return those that make a file faster, the least harmful first."""
@@ -61,6 +61,7 @@ class SearchSpace:
         return Structure(
             side=self._side_for_area(left["side"]) if left["side"] < 1 else None,
             macs=round(1 - left["macs"], 2),
+            parameters=round(1 - left["parameters"], 2),
             channels=round(1 - left["channels"], 2),
             sparsity=round(1 - self.break_even_density * left["sparsity"], 2) if left["sparsity"] < 1 else 0,
             rank_error=round(_MAX_RANK_ERROR * (1 - left["rank"]), 2),

@@ -21,7 +21,7 @@ _MAX_RAM_ITERATIONS = 6
 """Of a line search while no candidate fits the RAM. A part of the arena does not shrink, so the secant falls short."""
 _MIN_REDUCTION, _MAX_REDUCTION = 0.03, 2.3
 """From 3% of the cost to nine tenths."""
-_DESCENT_REDUCTION = 0.25
+_DESCENT_REDUCTION = 0.3
 """Each move's, where a line search has no violation to aim by."""
 _MIN_SLOPE = 0.25
 """Keeps a dimension that hardly helped from being followed to its end at once."""
@@ -74,12 +74,15 @@ class CoordinateSearch:
                 lambda tighter: self._search_within(tighter, stop_when_feasible=True),
             )
 
+    def best_restructured(self, budget: Budget, goal: Goal) -> Setting | None:
+        restructured = [each for each in self.candidates if each.setting.structure != Structure()]
+        return budget.best(restructured, goal).setting if restructured else None
+
     def fine_tune_best(self, budget: Budget, goal: Goal, steps: int) -> None:
         """Fine-tune the most promising of the restructured models for longer."""
-        tuned = [candidate for candidate in self.candidates if candidate.setting.structure.steps]
-        if not tuned:
+        setting = self.best_restructured(budget, goal)
+        if setting is None:
             return
-        setting = budget.best(tuned, goal).setting
         structure = setting.structure.model_copy(update={"steps": steps})
         self._fit_bits(setting.model_copy(update={"structure": structure}), budget)
         self._minimize_bits(structure, budget, goal)
@@ -187,6 +190,10 @@ class CoordinateSearch:
             if found is None:
                 reduction /= 2
                 continue
+            if budget.runtime_violation(start) <= 0 and budget.meets_costs(found):
+                # Only the size was over. The fewest bits are seldom the best, so going back would be the wrong way.
+                self._descend(origin, dimension, found, budget, reduction)
+                return
             remaining = max(self._structural_violation(found, budget), -violation)
             slope = self._slopes[slope_key] = max((violation - remaining) / reduction, _MIN_SLOPE)
             # One that overshot gets more accurate on the way back, so it may be further behind.
@@ -198,15 +205,17 @@ class CoordinateSearch:
                 return
             reduction += (remaining + _TOLERANCE / 2) / slope
 
-    def _descend(self, origin: Reductions, dimension: Dimension, start: Candidate, budget: Budget) -> None:
+    def _descend(
+        self, origin: Reductions, dimension: Dimension, start: Candidate, budget: Budget, reached: float = 0
+    ) -> None:
         """Go along one dimension while the error falls, as it can where fewer weights get more bits each."""
-        reduction, previous = _DESCENT_REDUCTION, start
+        step, previous = _DESCENT_REDUCTION, start
         for _ in range(_MAX_ITERATIONS):
-            found = self._reduced(start, {**origin, dimension: _clamp_reduction(reduction)}, budget)
+            found = self._reduced(previous, {**origin, dimension: _clamp_reduction(reached + step)}, budget)
             if found is None:
-                reduction /= 2
+                step /= 2
             elif found.error < previous.error and budget.meets_costs(found):
-                reduction, previous = reduction + _DESCENT_REDUCTION, found
+                reached, previous = reached + step, found
             else:
                 return
 

@@ -17,6 +17,7 @@ from edgekit.options.shared import (
     SourceOptions,
     Strict,
     TargetName,
+    Unlabelled,
     Val,
     data_option,
     model_argument,
@@ -159,6 +160,7 @@ class OptimizeOptions:
     to: OneFormat = _ONNX_BY_DEFAULT
     _: KW_ONLY
     train: Annotated[Any, data_option("Samples to fine-tune pruned and factorized models on.")] = None
+    unlabelled: Unlabelled = None
     val: Val = None
     min_input_size: Annotated[int | None, Option("Allow smaller images, down to this side in pixels.")] = None
     metric: MetricFunction = None
@@ -169,3 +171,7 @@ class OptimizeOptions:
     budgets: BudgetOptions
     quantization: IntegerOptions
     source: SourceOptions
+
+    @property
+    def fine_tunes(self) -> bool:
+        return self.train is not None or self.unlabelled is not None

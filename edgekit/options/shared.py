@@ -38,6 +38,9 @@ def model_argument(help: str, metavar: str = "MODEL") -> Option:
 ExportFolder = Annotated[PathLike, out_option("The folder for the files and the report.")]
 Formats = Annotated[Names | None, Option("Any of onnx, tflite, native and wasm.", str, shown_default="onnx,tflite")]
 OneFormat = Annotated[Names, Option("One of onnx, tflite, native and wasm.", str)]
+Unlabelled = Annotated[
+    Any, data_option("More samples to fine-tune on. They may show anything, and labels are ignored.")
+]
 Strict = Annotated[bool | None, Option("Compute every layer in int8, and refuse an operator that has no int8 kernel.")]
 AcceleratorName = Annotated[
     str | None,

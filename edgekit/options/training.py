@@ -18,6 +18,7 @@ from edgekit.options.shared import (
     ScheduleOptions,
     Strict,
     TargetName,
+    Unlabelled,
     Val,
     Weights,
     data_option,
@@ -137,6 +138,7 @@ class StructureOptions:
 
     channels: Annotated[float | None, Option("The share of the channels and neurons to remove.")] = None
     macs: Annotated[float | None, Option("The share of the MACs to remove, by channels: 0.6 leaves 40%.")] = None
+    parameters: Annotated[float | None, Option("The share of the parameters to remove, by channels.")] = None
     align: Annotated[int, Option("New widths are multiples of this.")] = 8
     heads: Annotated[float | None, Option("The share of the attention heads to remove.")] = None
     blocks: Annotated[int | None, Option("How many residual blocks to remove.")] = None
@@ -150,9 +152,15 @@ class StructureOptions:
     ] = None
 
     @property
+    def narrowings(self) -> dict[str, float]:
+        """The shares that are to go with channels, by the option's name."""
+        shares = {"macs": self.macs, "parameters": self.parameters, "channels": self.channels}
+        return {name: share for name, share in shares.items() if share is not None}
+
+    @property
     def requested(self) -> bool:
-        amounts = (self.channels, self.macs, self.heads, self.blocks, self.rank, self.rank_error)
-        return bool(self.share) or any(amount is not None for amount in amounts)
+        amounts = (self.heads, self.blocks, self.rank, self.rank_error)
+        return bool(self.narrowings or self.share) or any(amount is not None for amount in amounts)
 
 
 @dataclass(frozen=True)
@@ -165,6 +173,7 @@ class PruneOptions:
     data: Annotated[Any, data_option("Samples to score, refit and fine-tune on. They need no labels.", "--calib")] = (
         None
     )
+    unlabelled: Unlabelled = None
     val: Val = None
     max_drop: Annotated[float | None, Option("The top-1 points that may be lost.", shown_default="5")] = None
     score: Annotated[

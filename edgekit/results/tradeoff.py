@@ -26,6 +26,8 @@ class Structure(BaseModel):
     """The images' shorter side, if not the model's own."""
     macs: float = 0
     """The share that is removed with channels."""
+    parameters: float = 0
+    """The same."""
     channels: float = 0
     """The share that every layer loses."""
     rank_error: float = 0
@@ -57,6 +59,8 @@ class Setting(BaseModel):
             parts.append(f"{structure.side} px")
         if structure.macs:
             parts.append(f"{structure.macs:.0%} fewer MACs")
+        if structure.parameters:
+            parts.append(f"{structure.parameters:.0%} fewer parameters")
         if structure.channels:
             parts.append(f"{structure.channels:.0%} fewer channels")
         if structure.rank_error:

@@ -1,7 +1,6 @@
 """How `train` fits a classifier. With a new last layer, it starts from the linear probe and never ends below it."""
 
 import copy
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from edgekit.training.probe import LinearProbe
 from edgekit.training.samples import JoinedSamples, Samples
 from edgekit.training.schedule import Schedule
 from edgekit.training.scores import Outcomes, classify
+from edgekit.training.snapshot import Snapshots
 
 
 @dataclass(frozen=True)
@@ -36,17 +36,15 @@ class ClassifierTraining:
     probed_layer: str | None
     """The new last layer, where a linear probe can set it."""
 
-    def run(
-        self, model: nn.Module, training: Samples, validation: Samples | None, next_snapshot: Callable[[], Path]
-    ) -> Fitted:
+    def run(self, model: nn.Module, training: Samples, validation: Samples | None, snapshots: Snapshots) -> Fitted:
         """Train `model` in place."""
         if self.probed_layer is None:
-            return Fitted(self._fit(model, training, validation, next_snapshot()), validation)
+            return Fitted(self._fit(model, training, validation, snapshots.next()), validation)
         probe = LinearProbe(model, self.probed_layer)
         features, labels = probe.read(training)
         probe.fit(features, labels, self.balance.class_weights(labels))
         probed_weights = copy.deepcopy(model.state_dict())
-        history = self._fit(model, training, validation, next_snapshot())
+        history = self._fit(model, training, validation, snapshots.next())
         if validation is None:
             return Fitted(history, None)
 
@@ -61,7 +59,7 @@ class ClassifierTraining:
         features, labels = map(np.concatenate, zip((features, labels), probe.read(validation), strict=True))
         probe.fit(features, labels, self.balance.class_weights(labels))
         if not transfer.kept_probe:
-            self._fit(model, JoinedSamples([training, validation]), None, next_snapshot())
+            self._fit(model, JoinedSamples([training, validation]), None, snapshots.next())
         return Fitted(history, held_out, transfer)
 
     def _fit(self, model: nn.Module, training: Samples, validation: Samples | None, snapshot: Path) -> History:

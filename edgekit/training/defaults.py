@@ -1,6 +1,6 @@
 """The default schedules of the jobs that train."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -32,6 +32,10 @@ _REGIMES_BELOW = {
     1_000: Regime({"lr": 1e-3, "relative_lr": True, "batch_size": 16, "epochs": 6}, 0.5, True, holdout=0.2),
     10_000: Regime({"lr": 3e-3, "relative_lr": True, "batch_size": 32, "epochs": 6}, 0, True),
 }
+_LITTLE_DATA = max(_REGIMES_BELOW)
+_GENTLE_RECOVERY = {"lr": 2e-3, "relative_lr": True, "batch_size": 8}
+_MIN_PHOTO_SIDE = 64
+"""A heuristic: a smaller image is a tight picture of its subject, which a crop would make unlike any real one."""
 
 # Heuristics: little data gets small batches, so that an epoch has several steps, but not too small for batch norm.
 _MAX_BATCH_SIZE = 64
@@ -45,11 +49,19 @@ def fine_tuning_regime(sample_count: int, options: ScheduleOptions) -> Regime:
     return replace(regime, frozen_share=0) if _sets_own_pace(options) else regime
 
 
+def recovery_regime(sample_count: int, data: IndexedData) -> Regime:
+    """Return how to fine-tune a compressed model on this many samples, which are like those of `data`."""
+    if sample_count >= _LITTLE_DATA:
+        return Regime(FINE_TUNING)
+    holds_photos = data.preprocessing is not None and min(data.preprocessing.size) >= _MIN_PHOTO_SIDE
+    return Regime(_GENTLE_RECOVERY | {"augment": "crop" if holds_photos else "shift"}, freezes_statistics=True)
+
+
 def _sets_own_pace(options: ScheduleOptions) -> bool:
     return options.lr is not None or options.optimizer == "sgd"
 
 
-def schedule_for(data: IndexedData, defaults: Mapping[str, Any], options: ScheduleOptions) -> Schedule:
+def schedule_for(data: Sized, defaults: Mapping[str, Any], options: ScheduleOptions) -> Schedule:
     """Return the schedule for `data`, with the user's options taking precedence over the job's `defaults`."""
     batch_size = min(_MAX_BATCH_SIZE, max(_MIN_BATCH_SIZE, len(data) // _MIN_STEPS_PER_EPOCH))
     given = {name: value for name, value in vars(options).items() if value is not None}

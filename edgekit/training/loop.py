@@ -108,6 +108,9 @@ def fit(
 
         if monitor.best_weights:
             objective.model.load_state_dict(monitor.best_weights)
+        if accelerator.num_processes > 1:  # each has its own batch-norm statistics from the last step
+            for buffer in objective.model.buffers():
+                torch.distributed.broadcast(buffer, src=0)
         accelerator.wait_for_everyone()
     return monitor.history
 

@@ -1,7 +1,7 @@
 """The files and the result of a job that trains."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from edgekit.results.training import Training
 from edgekit.training.accelerator import open_accelerator
 from edgekit.training.samples import Samples
 from edgekit.training.scores import Outcomes, classify
+from edgekit.training.snapshot import Snapshots
 
 
 @dataclass
@@ -29,7 +30,9 @@ class TrainingRun:
 
     checkpoint: Path
     folder: OutputFolder
-    snapshots: list[Path] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.snapshots = Snapshots(self.checkpoint)
 
     @classmethod
     def start(cls, out: PathLike, job: Job, inputs: Sequence[object], digest: str = "") -> "TrainingRun":
@@ -42,22 +45,12 @@ class TrainingRun:
         run.folder.claim([checkpoint.name, run.page.name])
         return run
 
-    def next_snapshot(self) -> Path:
-        """Return the snapshot's path for the next call of `fit`. A repeated job gets the same paths in turn."""
-        self.snapshots.append(self.checkpoint.with_suffix(f".{len(self.snapshots)}.resume"))
-        return self.snapshots[-1]
-
     def save(self, module: nn.Module) -> None:
         """Write the checkpoint, and delete the snapshots."""
         if is_main_process():
             with self.folder.writing() as scratch:
                 save_checkpoint(module, scratch / self.checkpoint.name)
-        self.delete_snapshots()
-
-    def delete_snapshots(self) -> None:
-        if is_main_process():
-            for snapshot in self.snapshots:
-                snapshot.unlink(missing_ok=True)
+        self.snapshots.delete()
 
     def finish(
         self, module: nn.Module, validation: Samples | Outcomes | None, test: Samples | None, **fields: Any

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from edgekit.data import IndexedData, Preprocessing, open_data, spool
+from edgekit.data import Data, IndexedData, Preprocessing, open_data, spool
 from edgekit.errors import InputError
 from edgekit.progress import track
 from edgekit.training.objective import UNLABELLED, Inputs
@@ -33,9 +33,13 @@ def open_indexed(
     classes: Sequence[str] | int | None,
     **options: Any,
 ) -> IndexedData:
-    """Open a DATA argument for random access. An iterable is written to a temporary file, which `stack` deletes."""
-    opened = open_data(data, preprocessing, classes, **options)
-    return opened if isinstance(opened, IndexedData) else stack.enter_context(spool(opened, sys.maxsize))
+    """Open a DATA argument for random access."""
+    return indexed(open_data(data, preprocessing, classes, **options), stack)
+
+
+def indexed(data: Data, stack: ExitStack) -> IndexedData:
+    """Give the data random access. An iterable is written to a temporary file, which `stack` deletes."""
+    return data if isinstance(data, IndexedData) else stack.enter_context(spool(data, sys.maxsize))
 
 
 @contextmanager

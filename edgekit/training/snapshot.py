@@ -1,7 +1,7 @@
 """Snapshots: the state of a training run in progress, from which it resumes after being killed."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -10,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from edgekit.distributed import is_main_process
 from edgekit.errors import InputError
 from edgekit.models.checkpoint import read_header_text, write_tensors
 from edgekit.results.training import History
@@ -69,3 +70,21 @@ class Snapshot:
         optimizer_state = {int(index): state for index, state in parts.items()}
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": optimizer_state})
         return header.history.model_copy(update={"resumed_at": header.history.steps}), best
+
+
+@dataclass
+class Snapshots:
+    """The snapshot files beside a checkpoint, one for each call of `fit` that goes into it."""
+
+    checkpoint: Path
+    paths: list[Path] = field(default_factory=list)
+
+    def next(self) -> Path:
+        """Return the path for the next call. A repeated job gets the same paths in turn."""
+        self.paths.append(self.checkpoint.with_suffix(f".{len(self.paths)}.resume"))
+        return self.paths[-1]
+
+    def delete(self) -> None:
+        if is_main_process():
+            for path in self.paths:
+                path.unlink(missing_ok=True)

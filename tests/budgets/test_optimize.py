@@ -104,20 +104,20 @@ def test_the_best_candidate_is_learned_once_and_the_recipe_rebuilds_it(tmp_path,
 
 def test_a_tuned_model_never_sees_what_judges_it_and_moves_with_its_recipe(tmp_path, monkeypatch):
     seen = {}
-    training = SearchInputs.training_samples
+    open_training_data = SearchInputs._open_training_data
 
-    def spy(self, side):
-        seen.update(trained=training(self, side).data, samples=self.splits(None))
-        return training(self, side)
+    def spy(self):
+        seen.update(trained=open_training_data(self), samples=self.splits(None))
+        return seen["trained"]
 
-    monkeypatch.setattr(SearchInputs, "training_samples", spy)
+    monkeypatch.setattr(SearchInputs, "_open_training_data", spy)
     monkeypatch.setattr(evaluator.CandidateEvaluator, "tuning_steps", lambda _, seconds, epochs, after=0: 5 * epochs)
     stop_after(monkeypatch, 4, evaluator.OutOfTime)
     report = edgekit.optimize(model(), CALIB, tmp_path / "out", "tflite", max_size=45_000, train=X[:800], max_drop=10)
 
     assert report.ok
     assert chosen(report).setting.structure.steps > 0
-    assert len(seen["trained"]) == 800 - len(seen["samples"].test) - len(seen["samples"].validation)
+    assert seen["trained"].distinct_samples == 800 - len(seen["samples"].test) - len(seen["samples"].validation)
     assert report.files[0].accuracy.samples == len(seen["samples"].test)
     assert report.reference.size_bytes == sum(parameter.nbytes for parameter in model().parameters())
     moved = (tmp_path / "out").rename(tmp_path / "moved")

@@ -32,7 +32,7 @@ class FakeEvaluator:
         self.asked.append(setting)
         made, harm, exact = setting.structure, self.harm, setting.precision == "exact"
         area = ((made.side or 224) / 224) ** 2
-        width = (1 - made.macs) * (1 - made.rank_error / 2) * (1 - made.channels) ** 2
+        width = (1 - made.macs) * (1 - made.parameters) * (1 - made.rank_error / 2) * (1 - made.channels) ** 2
         weights = round(1e6 * width * (1 - made.sparsity))
         size = (
             50_000
@@ -40,7 +40,7 @@ class FakeEvaluator:
             + 125_000 * width * bool(made.sparsity)
         )
         pruned = harm["macs"] * made.macs**2 + harm["sparsity"] * made.sparsity**4 + harm["rank"] * made.rank_error**2
-        pruned += harm["macs"] * made.channels**2
+        pruned += harm["macs"] * (made.channels**2 + made.parameters**2)
         error = pruned / (1 + made.steps / 100) + harm["side"] * (1 - area) ** 2
         error += harm["arithmetic"] * ARITHMETIC[setting.precision] + harm["bits"] * 4**-setting.bits * (not exact)
         error *= 0.6 if setting.learned else 1
@@ -80,8 +80,14 @@ def test_whichever_way_does_least_harm_is_found(gentle):
     harm = {"macs": 50, "sparsity": 50, "rank": 50, gentle: 0.01}
     best, _ = run_search(Budget(5, 400_000), evaluate=FakeEvaluator(**harm))
     made = best.setting.structure
-    used = {"macs": made.macs, "sparsity": made.sparsity, "rank": made.rank_error}
+    used = {"macs": made.parameters, "sparsity": made.sparsity, "rank": made.rank_error}
     assert [name for name in used if used[name]] == [gentle]
+
+
+def test_a_model_that_prunes_well_is_pruned_on_until_its_weights_have_enough_bits():
+    best, _ = run_search(Budget(5, 280_000), evaluate=FakeEvaluator(fewest_bits=2, macs=0.05))
+    assert best.size_bytes <= 280_000
+    assert best.setting.structure.parameters > 0.5 and best.setting.bits > 4
 
 
 def test_images_shrink_only_where_that_is_allowed():
@@ -114,7 +120,7 @@ def test_an_impossible_budget_gives_the_nearest():
 def test_a_way_that_the_model_refuses_is_passed_over():
     evaluate = FakeEvaluator(macs=0.01)
     best, _ = run_search(
-        Budget(5, 400_000), evaluate=lambda setting: None if setting.structure.macs else evaluate(setting)
+        Budget(5, 400_000), evaluate=lambda setting: None if setting.structure.parameters else evaluate(setting)
     )
     assert best.size_bytes <= 400_000
 

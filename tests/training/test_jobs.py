@@ -52,7 +52,11 @@ def test_training_gives_a_checkpoint_that_is_a_model(teacher):
     assert teacher.val_top1 > 85 and teacher.history.best.score == teacher.holdout_top1
     assert not source.random_weights and source.labels == list("0123456789")
     torch.testing.assert_close(source.module.state_dict(), teacher.module.state_dict(), atol=0, rtol=0)
-    assert set(os.listdir(teacher.checkpoint.parent)) == {"model.safetensors", ".written-by-edgekit.json"}
+    assert set(os.listdir(teacher.checkpoint.parent)) == {
+        "model.safetensors",
+        "model.training.html",
+        ".written-by-edgekit.json",
+    }
 
 
 def test_the_command_fine_tunes_a_pretrained_model_on_a_folder(tmp_path):

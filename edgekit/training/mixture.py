@@ -1,0 +1,35 @@
+"""The samples that a compressed model is fine-tuned on: the task's own, mixed with any others."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from edgekit.data import IndexedData
+from edgekit.training.samples import JoinedSamples, Samples
+
+_MAX_OTHERS_PER_OWN = 2
+"""A heuristic: the task's own samples are the likest to those that the model will meet, so they are repeated."""
+
+
+@dataclass(frozen=True)
+class Mixture:
+    samples: Samples
+    distinct_samples: int
+
+    @classmethod
+    def of(cls, own: IndexedData, others: Sequence[IndexedData]) -> Self:
+        other_count = sum(map(len, others))
+        repeats = max(round(other_count / _MAX_OTHERS_PER_OWN / len(own)), 1)
+        parts = [Samples(own)] * repeats + [Samples(data) for data in others if len(data)]
+        return cls(JoinedSamples(parts) if len(parts) > 1 else parts[0], len(own) + other_count)
+
+
+def without_copies(parts: Sequence[IndexedData], barred: Sequence[IndexedData]) -> list[IndexedData]:
+    """Return each part without the samples that are in `barred`, or in an earlier part."""
+    seen = {fingerprint for data in barred for fingerprint in data.fingerprints()}
+    kept = []
+    for data in parts:
+        fingerprints = data.fingerprints()
+        kept.append(data[[row for row, fingerprint in enumerate(fingerprints) if fingerprint not in seen]])
+        seen.update(fingerprints)
+    return kept
