@@ -171,7 +171,7 @@ def _run_search(
 ) -> bool:
     """Return whether the search came to its end in time."""
     allowed_seconds = evaluator.clock.allowed
-    fine_tunes = search.space.restructurable and evaluator.inputs.can_fine_tune
+    search.fine_tunes = fine_tunes = search.space.restructurable and evaluator.inputs.can_fine_tune
     may_learn = search.space.is_strict or budget.size_bytes is not None or goal == "size"
     evaluator.reserved_seconds = reserved_for_learning = may_learn * learning_seconds
 

@@ -36,7 +36,7 @@ _RESTRUCTURING_SLOWDOWN = 2.0
 """Until one is made, a restructured model is taken to need this many times as long as the original."""
 _FINAL_BUILD_SLOWDOWN, _FINAL_TIMING_SECONDS = 1.2, 5
 _UNKNOWN_TEST_SAMPLES = 1000
-_USABLE_SHARE_OF_SPARE_TIME = 0.85
+_USABLE_SHARE_OF_SPARE_TIME = 0.9
 
 
 @dataclass
@@ -130,7 +130,7 @@ class CandidateEvaluator:
     def seconds_to_spare(self) -> float:
         """Return the time for training one more restructured model, after its pruning steps and tries at its bits."""
         any_restructured = Setting(structure=Structure(macs=1))
-        needed = self._seconds_needed(any_restructured) + 3 * self._evaluations[0].candidate.seconds
+        needed = self._seconds_needed(any_restructured) + 2 * self._evaluations[0].candidate.seconds
         return _USABLE_SHARE_OF_SPARE_TIME * (self.clock.left - needed)
 
     def _normalize_latencies(self) -> None:

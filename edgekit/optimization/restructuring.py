@@ -8,6 +8,7 @@ from torch import nn
 from edgekit.budgets.journal import Journal
 from edgekit.compress.calibration import CalibrationSamples
 from edgekit.compress.stepwise import Compression, FineTuning, Methods
+from edgekit.data import IndexedData
 from edgekit.errors import InputError
 from edgekit.manifest import COMPILED_FORMATS
 from edgekit.models import resolve, save_checkpoint
@@ -26,6 +27,8 @@ _MAX_VALIDATION_SAMPLES = 100
 """A heuristic: they are run at every record of a fine-tuning."""
 _SCORING_SAMPLES = 128
 """A heuristic: half of `prune`'s, as every candidate pays for them."""
+_MIN_TIMED_SECONDS = 2
+"""Minutes of training are planned by this, and with photos two steps would mostly time the setup."""
 _CHANNEL_MULTIPLE_FOR_RAM = 4
 """The first layers have the largest tensors and few channels, so the usual 8 would leave them as they are."""
 
@@ -52,7 +55,7 @@ class Restructurer:
         tuning = self._fine_tuning(structure, None)
         module = self._copy(None) if structure == Structure() else self.model(structure).module
         objective = tuning.objective(module, self.inputs.prepared.model.module, {})
-        return seconds_per_step(objective, tuning.samples, tuning.schedule)
+        return seconds_per_step(objective, tuning.samples, tuning.schedule, _MIN_TIMED_SECONDS)
 
     def steps_per_epoch(self) -> int:
         tuning = self._fine_tuning(Structure(), None)
@@ -72,9 +75,7 @@ class Restructurer:
     def _compressed(self, structure: Structure, snapshots: Snapshots) -> nn.Module:
         recipe = self.inputs.prepared.recipe
         module = self._copy(structure.side)
-        samples = CalibrationSamples(
-            module, self.inputs.splits(structure.side).calibration, _SCORING_SAMPLES, recipe.seed
-        )
+        samples = CalibrationSamples(module, self._scoring_data(structure.side), _SCORING_SAMPLES, recipe.seed)
         compression = Compression(module, self._methods(structure), samples)
         if structure.steps:
             compression.with_training(self._fine_tuning(structure, snapshots))
@@ -83,6 +84,13 @@ class Restructurer:
         if not all(outcome.changed for outcome in compression.outcomes.values()):
             raise InputError("no layer could be changed")
         return compression.module
+
+    def _scoring_data(self, side: Side) -> IndexedData:
+        """The training samples show best which parts the task needs, but are read at the model's own size only."""
+        training = self.inputs.training
+        if training and side is None and len(training.samples.data) >= _SCORING_SAMPLES // 2:
+            return training.samples.data
+        return self.inputs.splits(side).calibration
 
     def _methods(self, structure: Structure) -> Methods:
         pattern = "1x4" if self.inputs.prepared.recipe.to[0] in COMPILED_FORMATS else "unstructured"

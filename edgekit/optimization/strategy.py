@@ -31,6 +31,8 @@ _KEPT_WHEN_COMBINING = 0.6
 """The share of the incumbent's reductions that stay while another dimension is tried for the rest."""
 
 _MIN_BITS, _MAX_FEW_BITS = 2.0, 7.9
+_MIN_BITS_BEFORE_TUNING = 3.0
+"""Fine-tuning mends what pruning loses, and not what rounding does. So pruning then aims to leave room for these."""
 _WORTHWHILE_BITS = 0.05
 _FULL_SIZE = 0.975
 """A file of this share of its limit has no bits to gain."""
@@ -54,6 +56,8 @@ class CoordinateSearch:
     """It gives None where the model cannot be changed in that way."""
     tuning_steps: int = 0
     """Of fine-tuning, for each restructured model."""
+    fine_tunes: bool = False
+    """Whether the best of them will be fine-tuned afterwards."""
     _evaluated: dict[Setting, Candidate | None] = field(default_factory=dict)
     _reductions: dict[Structure, Reductions] = field(default_factory=dict)
     _slopes: dict[tuple[Dimension, bool, bool], float] = field(default_factory=dict)
@@ -176,6 +180,9 @@ class CoordinateSearch:
     ) -> None:
         """Go along one dimension just far enough to remove `share` of `start`'s violation, by the secant method."""
         violation = share * self._structural_violation(start, budget)
+        if self.fine_tunes and budget.size_bytes and start.setting.bits < _MIN_BITS_BEFORE_TUNING:
+            size = start.size_bytes + start.weights * (_MIN_BITS_BEFORE_TUNING - start.setting.bits) / 8
+            violation = max(violation, share * math.log(size / budget.size_bytes))
         if violation <= 0:
             self._descend(origin, dimension, start, budget)
             return

@@ -12,7 +12,9 @@ _MIN_TIMED_SECONDS = 0.7
 """A heuristic: long enough that `fit`'s setup counts for little, and short beside any budget."""
 
 
-def seconds_per_step(objective: Objective, samples: Samples, schedule: Schedule) -> float:
+def seconds_per_step(
+    objective: Objective, samples: Samples, schedule: Schedule, min_seconds: float = _MIN_TIMED_SECONDS
+) -> float:
     """Return the time of one training step, from training a copy of `objective` for a moment."""
     trial = copy.deepcopy(objective)
 
@@ -25,6 +27,6 @@ def seconds_per_step(objective: Objective, samples: Samples, schedule: Schedule)
     steps = 2
     while True:
         seconds = seconds_for(steps)
-        if seconds >= _MIN_TIMED_SECONDS:
+        if seconds >= min_seconds:
             return seconds / steps
         steps *= 3

@@ -90,6 +90,13 @@ def test_a_model_that_prunes_well_is_pruned_on_until_its_weights_have_enough_bit
     assert best.setting.structure.parameters > 0.5 and best.setting.bits > 4
 
 
+def test_before_fine_tuning_pruning_leaves_room_for_three_bits():
+    search = CoordinateSearch(ONNX, FakeEvaluator(fewest_bits=2, bits=0.1), fine_tunes=True)
+    search.run(Budget(100, 280_000), "accuracy")
+    by_structure = {each.setting.structure: each for each in search.candidates if each.setting.structure.parameters}
+    assert next(iter(by_structure.values())).setting.bits > 2.6
+
+
 def test_images_shrink_only_where_that_is_allowed():
     budget = Budget(5, latency_ms=6)
     assert all(each.setting.structure.side is None for each in run_search(budget)[1].candidates)
