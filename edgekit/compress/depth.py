@@ -1,7 +1,7 @@
 """Depth pruning: removing whole residual blocks.
 
-A block f gets a gate g, and computes x + g·(f(x) − x). The block with the least E|∂loss/∂g| is removed first, which is
-the score that Michel, Levy and Neubig (2019) give to attention heads.
+Each block is skipped in turn, and the one without which the outputs change least is removed first. A gradient would be
+cheaper, but says little about so large a change.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from edgekit.compress.calibration import CalibrationSamples
-from edgekit.compress.gradients import gate_importance
 from edgekit.compress.layers import dotted, matching_names
 from edgekit.compress.outputs import float_outputs
 from edgekit.compress.result import Compressed
@@ -21,8 +20,12 @@ from edgekit.compress.surgery import editable_copy
 from edgekit.errors import InputError
 from edgekit.models.card import apply_edit
 from edgekit.models.edits import RemoveBlocks
+from edgekit.progress import track
 from edgekit.training.objective import Inputs
+from edgekit.training.self_distillation import relative_error
 
+_MAX_SAMPLES, _BATCH_SIZE = 64, 8
+"""Heuristics: the samples run once for every block that might go."""
 _MIN_CORRELATION = 0.3
 """Between a residual block's input and output. A heuristic: without a shortcut, the correlation is near zero."""
 
@@ -39,23 +42,31 @@ def prune_blocks(model: nn.Module, blocks: int, data: Any, *, exclude: Sequence[
     names = [name for name in _residual_blocks(model, samples.example) if name not in excluded]
     if not 0 <= blocks < len(names):
         raise InputError(f"the model has {len(names)} residual blocks and keeps one, so {blocks} cannot go")
-    gates = torch.ones(len(names), requires_grad=True)
+    samples = samples.draw(_MAX_SAMPLES, seed=0)
+    expected = _outputs_without(model, [], samples)
+    chosen: list[str] = []
 
-    def apply_gate(index: int, _: nn.Module, inputs: tuple[Any, ...], output: Any) -> Any:
-        gated = torch.lerp(inputs[0], _main_output(output), gates[index])
-        return gated if isinstance(output, Tensor) else (gated, *output[1:])
+    def error_without(name: str) -> float:
+        outputs = _outputs_without(model, [*chosen, name], samples)
+        return sum(float(relative_error(*pair)) for pair in zip(outputs, expected, strict=True))
 
-    with ExitStack() as hooks:
-        for index, name in enumerate(names):
-            hooks.enter_context(model.get_submodule(name).register_forward_hook(partial(apply_gate, index)))
-        for _ in range(blocks):
-            (importance,) = gate_importance(model, [gates], samples)
-            least_important = importance.masked_fill(gates == 0, torch.inf).argmin()
-            gates.data[least_important] = 0
-    removed = tuple(name for name, gate in zip(names, gates, strict=True) if gate == 0)
+    for _ in track(range(blocks), "Removing blocks"):
+        chosen.append(min((name for name in names if name not in chosen), key=error_without))
+    removed = tuple(name for name in names if name in chosen)
     apply_edit(model, RemoveBlocks(layers=removed))
     float_outputs(model, samples.example)  # raises if the model's code cannot do without them
     return Compressed(model, dict.fromkeys(removed, "removed"))
+
+
+def _outputs_without(model: nn.Module, blocks: Sequence[str], samples: CalibrationSamples) -> list[Tensor]:
+    def pass_input_on(_: nn.Module, inputs: tuple[Any, ...], output: Any) -> Any:
+        return inputs[0] if isinstance(output, Tensor) else (inputs[0], *output[1:])
+
+    with ExitStack() as hooks:
+        for name in blocks:
+            hooks.enter_context(model.get_submodule(name).register_forward_hook(pass_input_on))
+        batches = [float_outputs(model, inputs) for inputs in samples.batches(_BATCH_SIZE)]
+    return [torch.cat([output.flatten() for output in outputs]) for outputs in zip(*batches, strict=True)]
 
 
 def _main_output(output: Any) -> Any:

@@ -25,7 +25,7 @@ from edgekit.training.classifier_training import ClassifierTraining, Fitted
 from edgekit.training.defaults import FINE_TUNING, FROM_SCRATCH, Regime, fine_tuning_regime, schedule_for
 from edgekit.training.freezing import early_layers
 from edgekit.training.holdout import hold_out
-from edgekit.training.learner import Learner, count_classes
+from edgekit.training.learner import Learner, beats_guessing, count_classes
 from edgekit.training.probe import LinearProbe
 from edgekit.training.run import TrainingRun
 from edgekit.training.snapshot import run_digest
@@ -119,7 +119,8 @@ def _plan(learner: Learner, data: IndexedData, options: TrainOptions) -> tuple[C
         new_layer = learner.new_classifier
         if new_layer and LinearProbe(module, new_layer).gives_the_logits(example):
             probed_layer = new_layer
-        if probed_layer or not new_layer:  # a random last layer would learn nothing at a gentle pace
+        # A last layer that knows nothing yet would learn too little at a gentle pace.
+        if probed_layer or (not new_layer and beats_guessing(module, data)):
             regime = fine_tuning_regime(len(data), options.schedule)
 
     if options.freeze is None:

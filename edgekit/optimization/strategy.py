@@ -188,6 +188,9 @@ class CoordinateSearch:
             return
         slope_key = (dimension, budget.latency_violation(start) > 0, budget.ram_violation(start) > 0)
         reduction = violation / self._slopes.get(slope_key, 1)
+        # What goes beyond the size is spent on bits, so there it is better to overshoot, and to go on.
+        is_for_size = budget.runtime_violation(start) <= 0
+        overshoot = _DESCENT_REDUCTION / 2 if is_for_size else 0
         for iteration in range(_MAX_RAM_ITERATIONS):
             reduction = _clamp_reduction(reduction)
             incumbent = self._incumbent(budget)
@@ -197,8 +200,7 @@ class CoordinateSearch:
             if found is None:
                 reduction /= 2
                 continue
-            if budget.runtime_violation(start) <= 0 and budget.meets_costs(found):
-                # Only the size was over. The fewest bits are seldom the best, so going back would be the wrong way.
+            if is_for_size and budget.meets_costs(found):
                 self._descend(origin, dimension, found, budget, reduction)
                 return
             remaining = max(self._structural_violation(found, budget), -violation)
@@ -210,7 +212,7 @@ class CoordinateSearch:
             is_at_end = remaining > 0 and reduction == _MAX_REDUCTION
             if is_dominated or has_converged or is_at_end:
                 return
-            reduction += (remaining + _TOLERANCE / 2) / slope
+            reduction += (remaining + _TOLERANCE / 2) / slope + overshoot
 
     def _descend(
         self, origin: Reductions, dimension: Dimension, start: Candidate, budget: Budget, reached: float = 0

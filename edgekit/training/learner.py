@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -21,12 +22,14 @@ from edgekit.options.training import InitializationOptions
 from edgekit.training.layers import conv2d_and_linear_layers
 from edgekit.training.objective import logits_of
 from edgekit.training.samples import Samples, explaining_data_errors, open_indexed
-from edgekit.training.scores import evaluating
+from edgekit.training.scores import classify, evaluating
 
 Model = str | Path | nn.Module
 
 _MAX_IMAGE_SIDE = 12_000
 """A heuristic guard against a mistyped size: one RGB image of this side is 1.7 GB in float32."""
+_TRIAL_SAMPLES, _MIN_LEAD = 128, 0.3
+"""Heuristics: random weights seldom get this share of the way from chance to a perfect score."""
 
 
 @dataclass
@@ -133,6 +136,14 @@ class Learner:
         with seeded(self.seed):
             apply_edit(self.module, NewClassifier(layer=classifier, classes=class_count))
         self.notes.append(f"{classifier} had {output_count} outputs, and starts afresh with {class_count}")
+
+
+def beats_guessing(module: nn.Module, data: IndexedData) -> bool:
+    """Whether the model already knows the classes. Without batch norms, nothing else shows that it was trained."""
+    rows = np.random.default_rng(0).permutation(len(data))[:_TRIAL_SAMPLES]
+    outcomes = classify(module, Samples(data[rows]))
+    chance = 100 / len(outcomes.recalls())
+    return outcomes.mean_recall() > chance + _MIN_LEAD * (100 - chance)
 
 
 def count_classes(module: nn.Module, data: IndexedData) -> int:

@@ -7,8 +7,8 @@ from typing import Self
 from edgekit.data import IndexedData
 from edgekit.training.samples import JoinedSamples, Samples
 
-_MAX_OTHERS_PER_OWN = 2
-"""A heuristic: the task's own samples are the likest to those that the model will meet, so they are repeated."""
+_MAX_OTHERS_PER_OWN, _MAX_REPEATS = 2, 10
+"""Heuristics: the task's own samples are most like those that the model will meet, so they are repeated."""
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Mixture:
     @classmethod
     def of(cls, own: IndexedData, others: Sequence[IndexedData]) -> Self:
         other_count = sum(map(len, others))
-        repeats = max(round(other_count / _MAX_OTHERS_PER_OWN / len(own)), 1)
+        repeats = min(max(round(other_count / _MAX_OTHERS_PER_OWN / len(own)), 1), _MAX_REPEATS)
         parts = [Samples(own)] * repeats + [Samples(data) for data in others if len(data)]
         return cls(JoinedSamples(parts) if len(parts) > 1 else parts[0], len(own) + other_count)
 

@@ -105,4 +105,5 @@ COMPARISONS = [
         Comparison(f"Its {label} term", DISTILLED, "Without it", student(f"no-{term}", True, **{term: 0}), DISTANCE)
         for term, label in TERMS.items()
     ),
+    Comparison("Its pixel term", DISTILLED, "Without it", student("no-pixel", True, pixel=0), PIXEL_ERROR),
 ]

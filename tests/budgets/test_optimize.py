@@ -112,6 +112,7 @@ def test_a_tuned_model_never_sees_what_judges_it_and_moves_with_its_recipe(tmp_p
 
     monkeypatch.setattr(SearchInputs, "_open_training_data", spy)
     monkeypatch.setattr(evaluator.CandidateEvaluator, "tuning_steps", lambda _, seconds, epochs, after=0: 5 * epochs)
+    monkeypatch.setattr("edgekit.jobs.optimize._MIN_SHORT_TUNING_STEPS", 5)
     stop_after(monkeypatch, 4, evaluator.OutOfTime)
     report = edgekit.optimize(model(), CALIB, tmp_path / "out", "tflite", max_size=45_000, train=X[:800], max_drop=10)
 

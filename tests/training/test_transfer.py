@@ -133,6 +133,13 @@ def test_a_model_whose_last_layer_does_not_give_its_output_is_trained_whole(tmp_
     assert result.transfer is None and not result.frozen
 
 
+def test_only_a_model_that_knows_the_classes_is_treated_gently(tmp_path):
+    torch.manual_seed(0)
+    data, untrained = (X[DIGITS < 5], DIGITS[DIGITS < 5]), nn.Sequential(nn.Linear(64, 8), nn.ReLU(), nn.Linear(8, 5))
+    assert edgekit.train(pretrained(), data, tmp_path / "trained", steps=2).frozen
+    assert not edgekit.train(untrained, data, tmp_path / "random", steps=2).frozen
+
+
 def test_early_layers_go_by_the_order_of_running():
     class Reordered(nn.Module):
         def __init__(self):
