@@ -19,6 +19,7 @@ from edgekit.compress.surgery import editable_copy
 from edgekit.compress.weights import prune_weights
 from edgekit.options.training import SparsityOptions, StructureOptions
 from edgekit.training import Objective, Samples, Schedule, fit
+from edgekit.training.defaults import Regime
 from edgekit.training.recovery import Recovery
 from edgekit.training.scores import device_of, mean_loss
 from edgekit.training.snapshot import Snapshots
@@ -52,7 +53,7 @@ class FineTuning:
     samples: Samples
     schedule: Schedule
     gives_logits: bool
-    updates_statistics: bool
+    regime: Regime
     snapshots: Snapshots | None
     validation: Samples | None = None
     """The state that is nearest to the original on these is kept."""
@@ -62,9 +63,7 @@ class FineTuning:
 
     def objective(self, module: nn.Module, original: nn.Module, kept_inputs: dict[str, Tensor]) -> Recovery:
         example, _ = next(self.samples.in_order(2, device_of(module)))
-        return Recovery(
-            module, original, example, self.gives_logits, kept_inputs, self.updates_statistics, self.image_size
-        )
+        return Recovery(module, original, example, self.gives_logits, self.regime, kept_inputs, self.image_size)
 
 
 class Compression:

@@ -180,7 +180,7 @@ def _fine_tuning(
     mixture = Mixture.of(data, others)
     regime = recovery_regime(mixture.distinct_samples, data)
     schedule = schedule_for(mixture.samples, regime.schedule, options.schedule)
-    return FineTuning(mixture.samples, schedule, gives_logits, not regime.freezes_statistics, run.snapshots)
+    return FineTuning(mixture.samples, schedule, gives_logits, regime, run.snapshots)
 
 
 def _cost(module: nn.Module, example: Inputs | None) -> Cost:

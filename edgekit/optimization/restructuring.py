@@ -8,7 +8,6 @@ from torch import nn
 from edgekit.budgets.journal import Journal
 from edgekit.compress.calibration import CalibrationSamples
 from edgekit.compress.stepwise import Compression, FineTuning, Methods
-from edgekit.data import IndexedData
 from edgekit.errors import InputError
 from edgekit.manifest import COMPILED_FORMATS
 from edgekit.models import resolve, save_checkpoint
@@ -75,7 +74,9 @@ class Restructurer:
     def _compressed(self, structure: Structure, snapshots: Snapshots) -> nn.Module:
         recipe = self.inputs.prepared.recipe
         module = self._copy(structure.side)
-        samples = CalibrationSamples(module, self._scoring_data(structure.side), _SCORING_SAMPLES, recipe.seed)
+        samples = CalibrationSamples(
+            module, self.inputs.splits(structure.side).calibration, _SCORING_SAMPLES, recipe.seed
+        )
         compression = Compression(module, self._methods(structure), samples)
         if structure.steps:
             compression.with_training(self._fine_tuning(structure, snapshots))
@@ -84,13 +85,6 @@ class Restructurer:
         if not all(outcome.changed for outcome in compression.outcomes.values()):
             raise InputError("no layer could be changed")
         return compression.module
-
-    def _scoring_data(self, side: Side) -> IndexedData:
-        """The training samples show best which parts the task needs, but are read at the model's own size only."""
-        training = self.inputs.training
-        if training and side is None and len(training.samples.data) >= _SCORING_SAMPLES // 2:
-            return training.samples.data
-        return self.inputs.splits(side).calibration
 
     def _methods(self, structure: Structure) -> Methods:
         pattern = "1x4" if self.inputs.prepared.recipe.to[0] in COMPILED_FORMATS else "unstructured"
@@ -117,7 +111,7 @@ class Restructurer:
             training.samples,
             schedule_for(training.samples, regime.schedule, options),
             inputs.gives_logits,
-            not regime.freezes_statistics,
+            regime,
             snapshots,
             validation=Samples(inputs.prepared.splits.validation[:_MAX_VALIDATION_SAMPLES]),
             image_size=preprocessing.size if structure.side and preprocessing else None,

@@ -25,6 +25,8 @@ class Regime:
     """Batch norms keep their statistics, which came from far more data."""
     holdout: float = DEFAULT_HOLDOUT
     """Where the model will train on its validation split afterwards."""
+    hint_weight: float = 10
+    """For a model that learns from its original."""
 
 
 # Chosen on crops of COCO's objects, the calibration photos and training images of Fashion-MNIST.
@@ -33,7 +35,8 @@ _REGIMES_BELOW = {
     10_000: Regime({"lr": 3e-3, "relative_lr": True, "batch_size": 32, "epochs": 6}, 0, True),
 }
 _LITTLE_DATA = max(_REGIMES_BELOW)
-_GENTLE_RECOVERY = {"lr": 2e-3, "relative_lr": True, "batch_size": 8}
+_GENTLE_RECOVERY = Regime({"lr": 1e-3, "relative_lr": True, "batch_size": 8}, freezes_statistics=True, hint_weight=100)
+"""The outputs of eight samples give a noisy gradient, which undid more than it mended until the hints outweighed it."""
 _MIN_PHOTO_SIDE = 64
 """A heuristic: a smaller image is a tight picture of its subject, which a crop would make unlike any real one."""
 
@@ -54,7 +57,8 @@ def recovery_regime(sample_count: int, data: IndexedData) -> Regime:
     if sample_count >= _LITTLE_DATA:
         return Regime(FINE_TUNING)
     holds_photos = data.preprocessing is not None and min(data.preprocessing.size) >= _MIN_PHOTO_SIDE
-    return Regime(_GENTLE_RECOVERY | {"augment": "crop" if holds_photos else "shift"}, freezes_statistics=True)
+    augment = "crop" if holds_photos else "shift"
+    return replace(_GENTLE_RECOVERY, schedule={**_GENTLE_RECOVERY.schedule, "augment": augment})
 
 
 def _sets_own_pace(options: ScheduleOptions) -> bool:

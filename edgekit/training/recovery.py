@@ -17,13 +17,13 @@ import torch
 from torch import Tensor, nn
 
 from edgekit.models.untrained import batch_norms
+from edgekit.training.defaults import Regime
 from edgekit.training.objective import Inputs
 from edgekit.training.scores import evaluating
 from edgekit.training.self_distillation import SelfDistillation, output_tensors, relative_error
 
 _HINTS = 6
-_HINT_WEIGHT = 10
-"""Heuristics, from pruning MobileNetV2 for a task of 190 photos."""
+"""A heuristic: one for each stage of a mobile network."""
 _LEAST_VARIANCE = 1e-12
 _WEIGHTED_LAYERS = nn.Conv1d | nn.Conv2d | nn.Linear
 
@@ -49,7 +49,7 @@ class Recovery(SelfDistillation):
     """The loss is `SelfDistillation`'s, and in training also the hints' mean relative squared error.
 
     `kept_inputs` has the original positions of the input channels, for each layer that has lost some. The model runs
-    in eval mode, as it will be used. With `updates_statistics`, its batch norms alone are in training mode.
+    in eval mode, as it will be used. Only its batch norms are in training mode, unless the `regime` freezes them.
     """
 
     def __init__(
@@ -58,26 +58,26 @@ class Recovery(SelfDistillation):
         original: nn.Module,
         example: Inputs,
         gives_logits: bool,
-        kept_inputs: Mapping[str, Tensor] | None = None,
-        updates_statistics: bool = False,
+        regime: Regime,
+        kept_inputs: Mapping[str, Tensor],
         image_size: tuple[int, int] | None = None,
     ) -> None:
         super().__init__(model, original, gives_logits, image_size)
-        self.kept_inputs = dict(kept_inputs or {})
-        self.updates_statistics = updates_statistics
+        self.kept_inputs = kept_inputs
+        self.regime = regime
         self.hints = self._choose_hints(example)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         self.model.eval()
         for norm in batch_norms(self.model):
-            norm.train(mode and self.updates_statistics)
+            norm.train(mode and not self.regime.freezes_statistics)
         return self
 
     def forward(self, inputs: Inputs, labels: Tensor | None = None) -> Tensor:
         loss, pairs = self._loss_and_features(inputs, labels, self.hints if self.training else [])
         errors = [hint.error(*pair) for hint, pair in pairs.items()]
-        return loss + _HINT_WEIGHT * torch.stack(errors).mean() if errors else loss
+        return loss + self.regime.hint_weight * torch.stack(errors).mean() if errors else loss
 
     def _loss_and_features(
         self, inputs: Inputs, labels: Tensor | None, hints: list[_Hint]
@@ -123,7 +123,7 @@ class Recovery(SelfDistillation):
         return [*narrowest, *in_order[-1:], *(hint for hint in outputs if hint in pairs)]
 
     def extra_repr(self) -> str:
-        return f"hints={self.hints}, updates_statistics={self.updates_statistics}, image_size={self.image_size}"
+        return f"hints={self.hints}, regime={self.regime}, image_size={self.image_size}"
 
 
 @contextmanager

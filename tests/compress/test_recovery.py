@@ -10,6 +10,7 @@ from edgekit import InputError
 from edgekit.compress import factorize, prune_channels, stepwise
 from edgekit.models import resolve
 from edgekit.training import mixture
+from edgekit.training.defaults import Regime
 from edgekit.training.recovery import Recovery
 from support.task_models import TASKS, pictures, task_model
 
@@ -71,7 +72,7 @@ def test_channels_go_where_they_matter_least_and_hints_follow_them_through_two_s
     assert first.widths["2"][1] > 8 and both.changed == {"2": "32 to 8 channels"}
 
     def loss(kept_inputs):
-        return Recovery(both.module, model, (x,), False, kept_inputs).train()((x,))
+        return Recovery(both.module, model, (x,), False, Regime({}), kept_inputs).train()((x,))
 
     assert loss(both.kept_inputs) < 0.01 < loss({"4": torch.arange(8)})
 
