@@ -55,6 +55,13 @@ class CalibrationSamples:
         """Read `data`, unless it has been read already."""
         return data if isinstance(data, cls) else cls(model, data)
 
+    @staticmethod
+    def joined(parts: Sequence["CalibrationSamples"]) -> "CalibrationSamples":
+        """Return the samples of all the parts, which must be alike in shape and preprocessing."""
+        joined = copy.copy(parts[0])
+        joined._inputs = tuple(map(np.concatenate, zip(*(part._inputs for part in parts), strict=True)))
+        return joined
+
     def draw(self, count: int, seed: int) -> "CalibrationSamples":
         """Return at most `count` of the samples, drawn at random."""
         rows = np.random.default_rng(seed).permutation(len(self))[:count]

@@ -1,5 +1,6 @@
 """Compress a model by any mix of the methods, fine-tune it if asked, and write a checkpoint."""
 
+import math
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -62,9 +63,13 @@ def prune(options: PruneOptions) -> Pruning:
 
     with ExitStack() as stack:
         training, test = _open_splits(original, options, stack)
-        calibration = (
-            None if training is None else CalibrationSamples(original, training, options.samples, options.schedule.seed)
-        )
+        unlabelled = _open_unlabelled(original, training, test, options, stack)
+        calibration = None
+        if training is not None:
+            # A model's own training samples misjudge what it needs for others, so the unlabelled ones score too.
+            parts = [training, *unlabelled]
+            limit, seed = math.ceil(options.samples / len(parts)), options.schedule.seed
+            calibration = CalibrationSamples.joined([CalibrationSamples(original, part, limit, seed) for part in parts])
         shape = _input_shape(options)
         if shape is None and calibration is None and test is not None:
             shape = test.sample_shapes[0]
@@ -76,7 +81,7 @@ def prune(options: PruneOptions) -> Pruning:
         compression = Compression(original, methods, calibration)
         trained_steps = 0
         if options.fine_tunes and training is not None:
-            tuning = _fine_tuning(original, training, test, options, run, stack)
+            tuning = _fine_tuning(original, Mixture.of(training, unlabelled), options, run)
             compression.with_training(tuning)
             trained_steps = tuning.schedule.total_steps(len(tuning.samples))
         else:
@@ -165,19 +170,26 @@ def _open_data(module: nn.Module, data: Any, split: Split, needs_labels: bool) -
     return open_data_for(module, data, use if has_classes else "ignored", split)
 
 
-def _fine_tuning(
-    original: nn.Module, data: IndexedData, test: Data | None, options: PruneOptions, run: TrainingRun, stack: ExitStack
-) -> FineTuning:
+def _open_unlabelled(
+    module: nn.Module, training: IndexedData | None, test: Data | None, options: PruneOptions, stack: ExitStack
+) -> list[IndexedData]:
+    """Return the unlabelled samples that are new, as a list of one data set or none."""
+    if options.unlabelled is None or training is None:
+        return []
+    unlabelled = indexed(open_data_for(module, options.unlabelled), stack)
+    unlabelled.check_shapes(training.sample_shapes)
+    if unlabelled.holds_images != training.holds_images:
+        raise InputError("give --data and --unlabelled both as images, or both as float arrays")
+    known = [training, test] if isinstance(test, IndexedData) else [training]
+    return [data for data in without_copies([unlabelled], known) if len(data)]
+
+
+def _fine_tuning(original: nn.Module, mixture: Mixture, options: PruneOptions, run: TrainingRun) -> FineTuning:
+    data = mixture.samples.data
     runner = ModuleRunner(original, data)
     gives_logits = infer_outputs(data, runner.run).gives_logits(bool(data.labelled or card_of(original).labels))
     if gives_logits and data.labels is not None and data.labels.max() >= (runner.classes or 0):
         raise InputError(f"{data.source} has more classes than the model's {runner.classes}")
-    others = []
-    if options.unlabelled is not None:
-        unlabelled = indexed(open_data_for(original, options.unlabelled), stack)
-        unlabelled.check_shapes(data.sample_shapes)
-        others = without_copies([unlabelled], [data, test] if isinstance(test, IndexedData) else [data])
-    mixture = Mixture.of(data, others)
     regime = recovery_regime(mixture.distinct_samples, data)
     schedule = schedule_for(mixture.samples, regime.schedule, options.schedule)
     return FineTuning(mixture.samples, schedule, gives_logits, regime, run.snapshots)
