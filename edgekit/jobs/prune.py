@@ -14,18 +14,20 @@ from edgekit.compress.calibration import CalibrationSamples, example_inputs_for,
 from edgekit.compress.masks import Sparsity
 from edgekit.compress.outputs import float_outputs
 from edgekit.compress.stepwise import Compression, FineTuning, Methods
-from edgekit.data import Data, IndexedData, spool
+from edgekit.data import Data, IndexedData, Preprocessing, spool
+from edgekit.data.decode import is_image_shape
 from edgekit.data.folders import Split
 from edgekit.data.labels import LabelUse
 from edgekit.errors import InputError
 from edgekit.files import needs_temporary_folder
 from edgekit.models import resolve
-from edgekit.models.card import card_of
+from edgekit.models.card import card_of, update_card
 from edgekit.models.locations import files_read
 from edgekit.models.untrained import mark_untrained
 from edgekit.options.declaration import takes_options
 from edgekit.options.training import PruneOptions
 from edgekit.pipeline.compare import infer_outputs
+from edgekit.pipeline.images import changes_preprocessing, with_image_options
 from edgekit.pipeline.inputs import parse_input_shapes
 from edgekit.pipeline.labelled_data import peek
 from edgekit.pipeline.splits import split_off_test
@@ -60,6 +62,8 @@ def prune(options: PruneOptions) -> Pruning:
     )
     source = resolve(options.model, options.weights)  # type: ignore[arg-type]
     original = source.module
+    preprocessing = _preprocessing(source.preprocessing, options)
+    update_card(original, preprocessing=preprocessing)
 
     with ExitStack() as stack:
         training, test = _open_splits(original, options, stack)
@@ -73,9 +77,7 @@ def prune(options: PruneOptions) -> Pruning:
         shape = _input_shape(options)
         if shape is None and calibration is None and test is not None:
             shape = test.sample_shapes[0]
-        example = (
-            example_inputs_for(original, calibration, shape) if calibration or shape or source.preprocessing else None
-        )
+        example = example_inputs_for(original, calibration, shape) if calibration or shape or preprocessing else None
 
         methods = Methods(options.structure, options.zeroing, options.score, options.exclude or (), shape)
         compression = Compression(original, methods, calibration)
@@ -144,6 +146,17 @@ def _input_shape(options: PruneOptions) -> Sequence[Any] | None:
             "prune takes --input-shape for one float input of a fixed shape: for any other model, give --data"
         )
     return specs[0].shape if specs else None
+
+
+def _preprocessing(own: Preprocessing | None, options: PruneOptions) -> Preprocessing | None:
+    """Return the model's own, as the options change it. A model with none takes its size from `input_shape`."""
+    images = options.images
+    stated = own if images.preprocessing is None else Preprocessing.of(images.preprocessing)
+    if not changes_preprocessing(images):
+        return stated
+    shape: Any = _input_shape(options)
+    guess = Preprocessing().with_shape(shape) if shape and is_image_shape(shape) else Preprocessing()
+    return with_image_options(stated or guess, images)
 
 
 def _open_splits(module: nn.Module, options: PruneOptions, stack: ExitStack) -> tuple[IndexedData | None, Data | None]:

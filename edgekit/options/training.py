@@ -9,6 +9,7 @@ from edgekit.options.declaration import Option
 from edgekit.options.shared import (
     AcceleratorName,
     Formats,
+    ImageOptions,
     InputShapes,
     Labels,
     Names,
@@ -185,6 +186,7 @@ class PruneOptions:
     samples: Annotated[int, Option("At most this many samples score and refit.")] = 256
     weights: Weights = None
     input_shape: InputShapes = None
+    images: ImageOptions
     zeroing: SparsityOptions
     structure: StructureOptions
     schedule: ScheduleOptions

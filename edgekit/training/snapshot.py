@@ -27,7 +27,9 @@ def run_digest(objective: nn.Module, *settings: str) -> str:
     """Return a hash that is equal for two runs that start from the same weights with the same settings."""
     digest = hashlib.sha256("\n".join(settings).encode())
     for tensor in objective.state_dict().values():
-        digest.update(tensor.cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes())
+        digest.update(
+            tensor.cpu().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().tobytes()
+        )
     return digest.hexdigest()
 
 

@@ -96,3 +96,14 @@ def test_unlabelled_samples_join_the_labelled_ones_but_for_copies_and_test_sampl
         edgekit.prune(model, tmp_path, **options)
     with pytest.raises(InputError, match="shape"):
         edgekit.prune(model, tmp_path, steps=3, **options | {"unlabelled": SAMPLES[..., :8]})
+
+
+def test_a_users_model_is_pruned_on_photos_with_its_own_preprocessing(tmp_path):
+    model = nn.Sequential(*task_model("mask"))
+    model.register_buffer("scale", torch.ones(1).as_strided((1,), (0,)))  # as converters leave their constants
+    photos = np.random.default_rng(0).integers(0, 256, (12, 20, 30, 3), np.uint8)
+    images = {"input_shape": "3x16x16", "fit": "stretch", "pixel_range": 1, "bgr": True}
+    result = edgekit.prune(model, tmp_path, data=photos, sparsity=0.5, steps=2, **images)
+    stored = resolve(model, result.checkpoint).preprocessing
+    assert (stored.size, stored.resize, stored.mean, stored.bgr) == ((16, 16), None, (0, 0, 0), True)
+    assert resolve(model).preprocessing is None
