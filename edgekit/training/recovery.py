@@ -15,6 +15,7 @@ from typing import Any, Literal, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from edgekit.models.untrained import batch_norms
 from edgekit.training.defaults import Regime
@@ -89,7 +90,12 @@ class Recovery(SelfDistillation):
         for hint, target in expected.items():
             if hint.side == "input" and hint.layer in self.kept_inputs:
                 target = target.index_select(hint.channel_axis, self.kept_inputs[hint.layer].to(target.device))
-            if hint in actual and actual[hint].shape == target.shape:
+            if hint not in actual:
+                continue
+            if self.image_size and target.ndim == 4 and hint.channel_axis == 1:
+                # With the pooled features as its only hint, a model ends worse than it began.
+                target = functional.interpolate(target, actual[hint].shape[2:], mode="bilinear")
+            if actual[hint].shape == target.shape:
                 pairs[hint] = actual[hint], target
         return loss, pairs
 

@@ -37,7 +37,7 @@ class SelfDistillation(Objective):
         with torch.no_grad():
             expected = output_tensors(self.original(*(x.clone() for x in inputs)))  # it may work in place
         if self.image_size:
-            inputs = (functional.interpolate(inputs[0], self.image_size, mode="bilinear", antialias=True), *inputs[1:])
+            inputs = (functional.interpolate(inputs[0], self.image_size, mode="bicubic", antialias=True), *inputs[1:])
         actual = output_tensors(self.model(*inputs))
         if self.gives_logits:
             loss = soft_target_loss(actual[0], expected[0], temperature=1)

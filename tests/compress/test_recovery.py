@@ -77,6 +77,13 @@ def test_channels_go_where_they_matter_least_and_hints_follow_them_through_two_s
     assert loss(both.kept_inputs) < 0.01 < loss({"4": torch.arange(8)})
 
 
+def test_a_model_for_smaller_images_has_hints_on_its_feature_maps():
+    model = task_model("segmenter")
+    pooled = nn.Sequential(*model, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    recovery = Recovery(pooled, pooled, (SAMPLES[:2],), True, Regime({}), {}, image_size=(12, 12))
+    assert [hint.layer for hint in recovery.hints] == ["3", "6"]
+
+
 def test_a_large_mean_does_not_hide_a_factorizations_error():
     torch.manual_seed(0)
     model, x = nn.Sequential(nn.Linear(32, 32, bias=False), nn.Unflatten(1, (4, 8))), torch.randn(2000, 32) + 5
