@@ -56,7 +56,7 @@ class FineTuning:
     regime: Regime
     snapshots: Snapshots | None
     validation: Samples | None = None
-    """The state that is nearest to the original on these is kept."""
+    """Each training keeps the state that is nearest to the original on these, which may be the one it began with."""
     image_size: tuple[int, int] | None = None
     """The compressed model's, if it is not that of the samples."""
     quiet: bool = False
@@ -90,7 +90,7 @@ class Compression:
         for stage, step in enumerate(steps):
             if stage and is_stepwise:
                 between = int(_SHARE_BETWEEN_STEPS * total / (len(steps) - 1))
-                self._train(self._objective(tuning), tuning, between, stage)
+                self._train(self._objective(tuning), tuning, between, stage, tuning.validation)
                 left -= between
             step()
 

@@ -38,10 +38,12 @@ from edgekit.training.defaults import recovery_regime, schedule_for
 from edgekit.training.mixture import Mixture, without_copies
 from edgekit.training.objective import Inputs
 from edgekit.training.run import TrainingRun
-from edgekit.training.samples import indexed
+from edgekit.training.samples import Samples, indexed
 
 _MIN_SAMPLES_TO_SPLIT = 10
 """Fewer would leave a test split of one sample."""
+_MIN_SAMPLES_TO_VALIDATE, _VALIDATION_SAMPLES = 50, 16
+"""Heuristics: the distance from the original needs no labels, and shows on few samples."""
 _MAX_TEST_SAMPLES = 2000
 """With these a top-1 has a standard error of about a point. The rest are better spent on fine-tuning."""
 
@@ -83,7 +85,7 @@ def prune(options: PruneOptions) -> Pruning:
         compression = Compression(original, methods, calibration)
         trained_steps = 0
         if options.fine_tunes and training is not None:
-            tuning = _fine_tuning(original, Mixture.of(training, unlabelled), options, run)
+            tuning = _fine_tuning(original, training, unlabelled, options, run)
             compression.with_training(tuning)
             trained_steps = tuning.schedule.total_steps(len(tuning.samples))
         else:
@@ -197,15 +199,21 @@ def _open_unlabelled(
     return [data for data in without_copies([unlabelled], known) if len(data)]
 
 
-def _fine_tuning(original: nn.Module, mixture: Mixture, options: PruneOptions, run: TrainingRun) -> FineTuning:
-    data = mixture.samples.data
+def _fine_tuning(
+    original: nn.Module, data: IndexedData, unlabelled: list[IndexedData], options: PruneOptions, run: TrainingRun
+) -> FineTuning:
     runner = ModuleRunner(original, data)
     gives_logits = infer_outputs(data, runner.run).gives_logits(bool(data.labelled or card_of(original).labels))
     if gives_logits and data.labels is not None and data.labels.max() >= (runner.classes or 0):
         raise InputError(f"{data.source} has more classes than the model's {runner.classes}")
-    regime = recovery_regime(mixture.distinct_samples, data)
-    schedule = schedule_for(mixture.samples, regime.schedule, options.schedule)
-    return FineTuning(mixture.samples, schedule, gives_logits, regime, run.snapshots)
+    regime = recovery_regime(sum(map(len, [data, *unlabelled])), data)
+    validation = None
+    if regime.freezes_statistics and len(data) >= _MIN_SAMPLES_TO_VALIDATE:  # on little data, training can do harm
+        splits = split_off_test(data, _VALIDATION_SAMPLES, options.schedule.seed)
+        data, validation = splits.calibration, Samples(splits.test)
+    samples = Mixture.of(data, unlabelled).samples
+    schedule = schedule_for(samples, regime.schedule, options.schedule)
+    return FineTuning(samples, schedule, gives_logits, regime, run.snapshots, validation)
 
 
 def _cost(module: nn.Module, example: Inputs | None) -> Cost:

@@ -22,7 +22,7 @@ from experiment import add_repeat_options, create_parser, run_all
 from small_tasks import TASKS, copy_photos
 
 import edgekit
-from edgekit.data import open_data
+from edgekit.data import Preprocessing, open_data
 
 SHRINKING = DocTable(
     "small folder",
@@ -87,7 +87,7 @@ def row_of(options: argparse.Namespace, goal: str, seed: int) -> list[object]:
         float_top1 = top1(lambda x: source.module(torch.from_numpy(x)).numpy(), folder / "test", source.preprocessing)
     paths = [folder / "int8/model.onnx", folder / goal / "model.onnx"]
     file = edgekit.load(paths[1])
-    lost = float_top1 - top1(file, folder / "test", file.manifest.preprocessing)
+    lost = float_top1 - top1(file, folder / "test", Preprocessing.of(folder / goal / "preprocessing.json"))
     int8_ms, own_ms = (each.profile.median_ms for each in edgekit.profile(paths).files)
     trade_off = edgekit.Report.model_validate_json((folder / goal / "report.json").read_bytes()).trade_off
     minutes = json.loads((folder / f"{goal}.json").read_text())["minutes"]
