@@ -1,6 +1,7 @@
 """The unlabelled samples on which the methods score a model's parts and refit its weights."""
 
 import copy
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -55,12 +56,12 @@ class CalibrationSamples:
         """Read `data`, unless it has been read already."""
         return data if isinstance(data, cls) else cls(model, data)
 
-    @staticmethod
-    def joined(parts: Sequence["CalibrationSamples"]) -> "CalibrationSamples":
-        """Return the samples of all the parts, which must be alike in shape and preprocessing."""
-        joined = copy.copy(parts[0])
-        joined._inputs = tuple(map(np.concatenate, zip(*(part._inputs for part in parts), strict=True)))
-        return joined
+    @classmethod
+    def of_parts(cls, model: nn.Module, parts: Sequence[Data], limit: int, seed: int) -> "CalibrationSamples":
+        """Draw an equal share of `limit` from each part. They must be alike in shape and preprocessing."""
+        drawn = [cls(model, part, math.ceil(limit / len(parts)), seed) for part in parts]
+        drawn[0]._inputs = tuple(map(np.concatenate, zip(*(each._inputs for each in drawn), strict=True)))
+        return drawn[0]
 
     def draw(self, count: int, seed: int) -> "CalibrationSamples":
         """Return at most `count` of the samples, drawn at random."""

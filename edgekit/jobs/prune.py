@@ -1,6 +1,5 @@
 """Compress a model by any mix of the methods, fine-tune it if asked, and write a checkpoint."""
 
-import math
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -72,10 +71,8 @@ def prune(options: PruneOptions) -> Pruning:
         unlabelled = _open_unlabelled(original, training, test, options, stack)
         calibration = None
         if training is not None:
-            # A model's own training samples misjudge what it needs for others, so the unlabelled ones score too.
             parts = [training, *unlabelled]
-            limit, seed = math.ceil(options.samples / len(parts)), options.schedule.seed
-            calibration = CalibrationSamples.joined([CalibrationSamples(original, part, limit, seed) for part in parts])
+            calibration = CalibrationSamples.of_parts(original, parts, options.samples, options.schedule.seed)
         shape = _input_shape(options)
         if shape is None and calibration is None and test is not None:
             shape = test.sample_shapes[0]

@@ -72,12 +72,8 @@ class Restructurer:
         return module
 
     def _compressed(self, structure: Structure, snapshots: Snapshots) -> nn.Module:
-        recipe = self.inputs.prepared.recipe
         module = self._copy(structure.side)
-        samples = CalibrationSamples(
-            module, self.inputs.splits(structure.side).calibration, _SCORING_SAMPLES, recipe.seed
-        )
-        compression = Compression(module, self._methods(structure), samples)
+        compression = Compression(module, self._methods(structure), self._scoring_samples(module, structure.side))
         if structure.steps:
             compression.with_training(self._fine_tuning(structure, snapshots))
         else:
@@ -85,6 +81,13 @@ class Restructurer:
         if not all(outcome.changed for outcome in compression.outcomes.values()):
             raise InputError("no layer could be changed")
         return compression.module
+
+    def _scoring_samples(self, module: nn.Module, side: Side) -> CalibrationSamples:
+        """Half are training samples, or the channels of a class that calibration lacks would seem free to remove."""
+        parts, training = [self.inputs.splits(side).calibration], self.inputs.training
+        if training and training.samples.data.preprocessing == parts[0].preprocessing:  # not so at another size
+            parts.append(training.samples.data)
+        return CalibrationSamples.of_parts(module, parts, _SCORING_SAMPLES, self.inputs.prepared.recipe.seed)
 
     def _methods(self, structure: Structure) -> Methods:
         pattern = "1x4" if self.inputs.prepared.recipe.to[0] in COMPILED_FORMATS else "unstructured"
