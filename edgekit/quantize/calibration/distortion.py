@@ -11,6 +11,7 @@ It needs no labels. With y the float outputs and ŷ the quantized ones, it is th
 could cross a decision threshold, with slope = 4y(1 − y), and Σ slope² averaged over example samples. Its quotient is
 the squared error of a score at 0.5 (see `tasks.decisions`), scaled so that the two tolerances count alike. The last
 is for boxes, masks and text. It takes the place of the third, and leaves the second a twentieth of its weight.
+A classifier has the first alone, unless it is sure of nearly all the examples.
 
 A model's state counts as other values in the estimate, which sees one step. It does not count in a measurement, which
 runs whole sequences and so sees what its errors lead to.
@@ -58,6 +59,8 @@ _MIN_RELATIVE_VARIANCE = 1e-7
 _MAX_RANGE_IN_DEVIATIONS = 10
 """A slice's standard deviation counts as at least its range over this. A heuristic: a slice that is seldom active has
 a small variance, but its signal is not small."""
+_SATURATED_CONFIDENCE = 0.97
+"""A heuristic, for the mean top probability. Above it, a classifier's logits count as other values too."""
 _MAX_DISTORTION = 1e6
 """Stands for NaN and infinity, so that means and comparisons still work."""
 _MIN_PROBABILITY = 1e-6
@@ -87,7 +90,8 @@ class Distortion:
         example_outputs = example_outputs[:output_count]
         self.outputs = Outputs.of(example_outputs, task.spec if task else None, self._open_axes[:output_count])
         self.has_class_term = self.outputs.is_likely_classifier
-        self.has_value_term = not (self.has_class_term and self.outputs.classifies(has_class_names))
+        only_classes_matter = self.has_class_term and self.outputs.classifies(has_class_names)
+        self.has_value_term = not only_classes_matter or _is_saturated(self.outputs, example_outputs[0])
         self.output_weights = task.output_weights([*graph.answer_outputs]) if task else [1.0] * output_count
         self._value_weights = [
             weight * _value_weights(values) / output_count
@@ -196,6 +200,14 @@ class Distortion:
         probabilities = output.softmax(1)
         noise = signs * probabilities.sqrt()
         return noise - probabilities * noise.sum(1, keepdim=True)
+
+
+def _is_saturated(outputs: Outputs, logits: np.ndarray) -> bool:
+    """Whether a classifier is so sure of these samples that its probabilities show no error, as on its training set."""
+    if outputs.row is RowKind.PROBABILITIES:
+        return False
+    log_p = log_probabilities(logits.reshape(len(logits), -1).astype(float), already_probabilities=False)
+    return bool(np.exp(log_p.max(1)).mean() > _SATURATED_CONFIDENCE)
 
 
 def _sum_per_sample(errors: _Array, samples: int) -> _Array:
