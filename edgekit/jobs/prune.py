@@ -203,9 +203,9 @@ def _fine_tuning(
     gives_logits = infer_outputs(data, runner.run).gives_logits(bool(data.labelled or card_of(original).labels))
     if gives_logits and data.labels is not None and data.labels.max() >= (runner.classes or 0):
         raise InputError(f"{data.source} has more classes than the model's {runner.classes}")
-    regime = recovery_regime(sum(map(len, [data, *unlabelled])), data)
+    regime = recovery_regime(sum(map(len, [data, *unlabelled])), data, options.schedule)
     validation = None
-    if regime.freezes_statistics and len(data) >= _MIN_SAMPLES_TO_VALIDATE:  # on little data, training can do harm
+    if regime.schedule.get("relative_lr") and len(data) >= _MIN_SAMPLES_TO_VALIDATE:  # the gentle default
         splits = split_off_test(data, _VALIDATION_SAMPLES, options.schedule.seed)
         data, validation = splits.calibration, Samples(splits.test)
     samples = Mixture.of(data, unlabelled).samples

@@ -14,7 +14,7 @@ from edgekit.files import needs_temporary_folder
 from edgekit.models.locations import files_read
 from edgekit.models.untrained import seeded, settle
 from edgekit.options.declaration import takes_options
-from edgekit.options.training import DEFAULT_HOLDOUT, TrainOptions
+from edgekit.options.training import DEFAULT_HOLDOUT, DefaultShare, TrainOptions
 from edgekit.progress import say
 from edgekit.report.training import with_training_page
 from edgekit.results.report import Report
@@ -139,9 +139,8 @@ def _plan(learner: Learner, data: IndexedData, options: TrainOptions) -> tuple[C
         regime.freezes_statistics,
         probed_layer,
     )
-    if options.holdout is not None:
-        return plan, options.holdout
-    return plan, regime.holdout if probed_layer else DEFAULT_HOLDOUT
+    adapts_holdout = probed_layer and isinstance(options.holdout, DefaultShare)
+    return plan, regime.holdout if adapts_holdout else options.holdout
 
 
 def _fit(

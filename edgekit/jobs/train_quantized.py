@@ -12,7 +12,7 @@ from edgekit.errors import InputError
 from edgekit.graph import Graph
 from edgekit.models.checkpoint import checkpoint_path
 from edgekit.models.locations import files_read
-from edgekit.options.training import DEFAULT_HOLDOUT, InitializationOptions, TrainOptions
+from edgekit.options.training import InitializationOptions, TrainOptions
 from edgekit.output import OutputFolder
 from edgekit.pipeline.calibrate import calibrate
 from edgekit.pipeline.compare import infer_outputs
@@ -41,7 +41,7 @@ def train_quantized(options: TrainOptions) -> Report:
     """Export the model, and train each format's quantized graph before it is written."""
     recipe, notes = with_default_formats(_recipe(options))
     check_recipe(recipe)
-    holdout = DEFAULT_HOLDOUT if options.holdout is None else options.holdout
+    holdout = options.holdout
     if not 0 < holdout < 0.5:
         raise InputError(f"quantization-aware training needs a holdout above 0 and below 0.5, not {holdout}")
     weights = options.initialization.weights or recipe.weights

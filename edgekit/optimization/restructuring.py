@@ -106,9 +106,9 @@ class Restructurer:
         inputs, training = self.inputs, self.inputs.training
         assert training is not None
         data = training.samples.data
-        regime = recovery_regime(training.distinct_samples, data)
         augment = None if data.holds_images else "none"
         options = ScheduleOptions(steps=structure.steps or None, augment=augment, seed=inputs.prepared.recipe.seed)
+        regime = recovery_regime(training.distinct_samples, data, options)
         preprocessing = inputs.model(structure.side).preprocessing
         return FineTuning(
             training.samples,

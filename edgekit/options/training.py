@@ -32,7 +32,13 @@ TrainableModel = Annotated[
 ]
 LabelledData = Annotated[Any, data_option("A folder with a subfolder of images for each class, a CSV, .npz or IDX.")]
 CheckpointPath = Annotated[PathLike, out_option("The checkpoint: a .safetensors file, or a folder for one.")]
-DEFAULT_HOLDOUT = 0.1
+
+
+class DefaultShare(float):
+    """A default that a job may adapt to the data. The same number from a user is a plain float, and stands."""
+
+
+DEFAULT_HOLDOUT = DefaultShare(0.1)
 _HOLDOUT_HELP = "The share of the data that is the validation split."
 Holdout = Annotated[float, Option(_HOLDOUT_HELP)]
 ImageSide = Annotated[int | None, Option("The images' side in pixels.", shown_default="the model's own, or 224")]
@@ -85,9 +91,9 @@ class TrainOptions:
         ),
     ] = None
     balance: Annotated[bool, Option("Let classes of unequal size count alike.")] = True
-    holdout: Annotated[
-        float | None, Option(_HOLDOUT_HELP, shown_default="0.1, or 0.2 for few samples of new classes")
-    ] = None
+    holdout: Annotated[float, Option(_HOLDOUT_HELP, shown_default="0.1, or 0.2 for few samples of new classes")] = (
+        DEFAULT_HOLDOUT
+    )
     estimate: Annotated[str | None, Option("Also estimate accuracy by retraining: holdout, kfold or bootstrap.")] = None
     rounds: Annotated[int, Option("The estimate's folds or repeats.")] = 5
     initialization: InitializationOptions

@@ -52,12 +52,14 @@ def fine_tuning_regime(sample_count: int, options: ScheduleOptions) -> Regime:
     return replace(regime, frozen_share=0) if _sets_own_pace(options) else regime
 
 
-def recovery_regime(sample_count: int, data: IndexedData) -> Regime:
+def recovery_regime(sample_count: int, data: IndexedData, options: ScheduleOptions) -> Regime:
     """Return how to fine-tune a compressed model on this many samples, which are like those of `data`."""
     if sample_count >= _LITTLE_DATA:
         return Regime(FINE_TUNING)
     holds_photos = data.preprocessing is not None and min(data.preprocessing.size) >= _MIN_PHOTO_SIDE
     augment = "crop" if holds_photos else "shift"
+    if _sets_own_pace(options):  # one who trains harder means the model to move, which such heavy hints would hinder
+        return Regime(FINE_TUNING | {"batch_size": 8, "augment": augment}, freezes_statistics=True)
     return replace(_GENTLE_RECOVERY, schedule={**_GENTLE_RECOVERY.schedule, "augment": augment})
 
 
