@@ -66,10 +66,10 @@ def test_few_samples_do_as_well_as_logistic_regression_and_change_little(tmp_pat
     assert not any(layer._forward_pre_hooks for layer in result.module.modules())
 
 
-@pytest.mark.parametrize("holdout", [None, 0.5])
+@pytest.mark.parametrize("holdout", [{}, {"holdout": 0.5}])
 def test_a_ruinous_learning_rate_gives_the_probe_of_all_the_samples(tmp_path, holdout):
     data, val = task([60] * 4)
-    result = edgekit.train(pretrained(), data, tmp_path, val=val, lr=30, holdout=holdout, epochs=2)
+    result = edgekit.train(pretrained(), data, tmp_path, val=val, lr=30, epochs=2, **holdout)
     assert result.transfer.kept_probe and result.transfer.fine_tuned_score < result.transfer.probe_score
     assert result.holdout_top1 == result.transfer.probe_score
     assert unchanged(result) == {name for name in pretrained().state_dict() if not name.startswith("6.")}
