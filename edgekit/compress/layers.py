@@ -7,8 +7,7 @@ from torch import nn
 
 from edgekit.errors import InputError
 from edgekit.models.card import card_of
-
-WeightedLayer = nn.Conv1d | nn.Conv2d | nn.Linear
+from edgekit.training.layers import WeightedLayer
 
 
 def weighted_layers(model: nn.Module) -> dict[str, WeightedLayer]:

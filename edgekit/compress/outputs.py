@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from edgekit.errors import InputError
 from edgekit.models.card import card_of
 from edgekit.training.objective import Inputs
+from edgekit.training.self_distillation import output_tensors
 
 _RELATIVE_TOLERANCE = 1e-3
 """A heuristic: far above the error of summing float32 in another order, and far below that of a misplaced channel."""
@@ -16,7 +16,7 @@ _RELATIVE_TOLERANCE = 1e-3
 
 def float_tensors(output: Any) -> list[Tensor]:
     """Return the floating-point tensors in a model's output, which may be any nesting of tuples, lists and dicts."""
-    return [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
+    return [tensor for tensor in output_tensors(output) if tensor.is_floating_point()]
 
 
 def float_outputs(model: nn.Module, inputs: Inputs) -> list[Tensor]:

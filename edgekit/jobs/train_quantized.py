@@ -41,9 +41,6 @@ def train_quantized(options: TrainOptions) -> Report:
     """Export the model, and train each format's quantized graph before it is written."""
     recipe, notes = with_default_formats(_recipe(options))
     check_recipe(recipe)
-    holdout = options.holdout
-    if not 0 < holdout < 0.5:
-        raise InputError(f"quantization-aware training needs a holdout above 0 and below 0.5, not {holdout}")
     weights = options.initialization.weights or recipe.weights
     model = open_source_model(options.model, weights)
     inputs = [*files_read([options.model], weights), options.data, options.val, options.qat.recipe]
@@ -55,9 +52,9 @@ def train_quantized(options: TrainOptions) -> Report:
         schedule = schedule_for(data, _DEFAULT_SCHEDULE, options.schedule)
         test_data = options.val
         if test_data is None:  # the pipeline's own test split would have samples that training has seen
-            data, test_data = next(splits(data, "holdout", 1, holdout, schedule.seed))
+            data, test_data = next(splits(data, "holdout", 1, options.holdout, schedule.seed))
             notes.append(f"checked on {len(test_data)} samples that were split off before calibration and training")
-        training, validation = next(splits(data, "holdout", 1, holdout, schedule.seed))
+        training, validation = next(splits(data, "holdout", 1, options.holdout, schedule.seed))
 
         source = attach_data(model, training)
         # Under `accelerate launch` every process trains, and the first one writes the user's folder.
@@ -97,6 +94,8 @@ def _recipe(options: TrainOptions) -> Recipe:
     recipe = Recipe.of(options.qat.recipe, False, weights)
     if recipe.precision != "int8":
         raise InputError("quantization-aware training needs a recipe whose precision is int8")
+    if not 0 < options.holdout < 0.5:
+        raise InputError(f"quantization-aware training needs a holdout above 0 and below 0.5, not {options.holdout}")
     qat = options.qat
     return recipe.with_options(to=qat.to, strict=qat.strict or None, accelerator=qat.accelerator)
 

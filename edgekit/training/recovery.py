@@ -19,6 +19,7 @@ from torch.nn import functional
 
 from edgekit.models.untrained import batch_norms
 from edgekit.training.defaults import Regime
+from edgekit.training.layers import WeightedLayer
 from edgekit.training.objective import Inputs
 from edgekit.training.scores import evaluating
 from edgekit.training.self_distillation import SelfDistillation, output_tensors, relative_error
@@ -26,7 +27,6 @@ from edgekit.training.self_distillation import SelfDistillation, output_tensors,
 _HINTS = 6
 """A heuristic: one for each stage of a mobile network."""
 _LEAST_VARIANCE = 1e-12
-_WEIGHTED_LAYERS = nn.Conv1d | nn.Conv2d | nn.Linear
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ class Recovery(SelfDistillation):
         layers = {
             name: layer
             for name, layer in self._original.named_modules()
-            if isinstance(layer, _WEIGHTED_LAYERS) and getattr(layer, "groups", 1) == 1 and name in names
+            if isinstance(layer, WeightedLayer) and getattr(layer, "groups", 1) == 1 and name in names
         }
         axes = {name: -1 if isinstance(layer, nn.Linear) else 1 for name, layer in layers.items()}
         inputs = [_Hint(name, "input", axes[name]) for name in layers]
