@@ -12,6 +12,7 @@ from edgekit.data.decode import Placement
 MIN_SCORE = 0.001  # the customary floor for mAP, which needs the unlikely boxes too
 MAX_CANDIDATES = 1000  # how many of the best candidates enter the suppression, as in torchvision's RetinaNet
 MAX_BOXES = 100  # COCO's limit for one photo
+_SUPPRESSION_BLOCK = 128  # boxes compared at once: one is slow in NumPy, and all are seldom needed
 
 
 class Detections(NamedTuple):
@@ -49,9 +50,12 @@ def box_areas(boxes: np.ndarray) -> np.ndarray:
 
 def box_intersections(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Return the area that each of the first boxes shares with each of the second."""
-    top_left = np.maximum(first[:, None, :2], second[None, :, :2])
-    bottom_right = np.minimum(first[:, None, 2:], second[None, :, 2:])
-    return box_areas(np.concatenate([top_left, bottom_right], -1))
+
+    def shared_length(start: int, end: int) -> np.ndarray:
+        lengths = np.minimum(first[:, end, None], second[:, end]) - np.maximum(first[:, start, None], second[:, start])
+        return np.maximum(lengths, 0)
+
+    return shared_length(0, 2) * shared_length(1, 3)
 
 
 def box_ious(first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -64,11 +68,20 @@ def box_ious(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 def suppress_overlaps(candidates: Detections, max_iou: float) -> Detections:
     """Return the best boxes in order, without those that overlap a better one of their class by over `max_iou`."""
     ranked = candidates.over(MIN_SCORE).best(MAX_CANDIDATES)
-    remaining = np.arange(len(ranked.scores))
     kept: list[int] = []
-    while len(remaining) and len(kept) < MAX_BOXES:
-        best, remaining = remaining[0], remaining[1:]
-        kept.append(best)
-        overlaps = box_ious(ranked.boxes[best, None], ranked.boxes[remaining])[0] > max_iou
-        remaining = remaining[~(overlaps & (ranked.classes[remaining] == ranked.classes[best]))]
-    return ranked.take(np.array(kept, int))
+    for start in range(0, len(ranked.scores), _SUPPRESSION_BLOCK):
+        block = np.arange(start, min(start + _SUPPRESSION_BLOCK, len(ranked.scores)))
+        block = block[~_suppresses(ranked.take(np.array(kept, int)), ranked.take(block), max_iou).any(0)]
+        suppresses = _suppresses(ranked.take(block), ranked.take(block), max_iou)
+        is_suppressed = np.zeros(len(block), bool)
+        for position, index in enumerate(block):
+            if not is_suppressed[position]:
+                kept.append(index)
+                is_suppressed |= suppresses[position]
+        if len(kept) >= MAX_BOXES:
+            break
+    return ranked.take(np.array(kept[:MAX_BOXES], int))
+
+
+def _suppresses(better: Detections, worse: Detections, max_iou: float) -> np.ndarray:
+    return (box_ious(better.boxes, worse.boxes) > max_iou) & (better.classes[:, None] == worse.classes)
