@@ -23,8 +23,17 @@ def chosen_rate(given: int | None, sounds: Any, arrays: Mapping[str, np.ndarray]
     """Return the user's rate, or else that of the sound files, or else the one among the arrays."""
     if given is not None and not 0 < given <= _MAX_RATE:
         raise InputError(f"--sample-rate is in hertz, from 1 to {_MAX_RATE:,}, not {given}")
-    in_arrays = next((int(arrays[name].flat[0]) for name in RATE_INPUTS if name in arrays), None)
-    return given or (common_rate(sounds) if sounds else in_arrays)
+    if given:
+        return given
+    if not sounds:
+        return next((int(arrays[name].flat[0]) for name in RATE_INPUTS if name in arrays), None)
+    rate = common_rate(sounds)
+    if rate > DEFAULT_RATE:  # it is more likely the recorder's than the model's, and no check could tell
+        raise InputError(
+            f"{sounds} has sound of {rate} Hz, but most speech models take {DEFAULT_RATE}: "
+            "give the model's rate with --sample-rate"
+        )
+    return rate
 
 
 def audio_settings(

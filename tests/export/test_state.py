@@ -212,6 +212,9 @@ def test_bad_sound_names_its_cause(tmp_path):
         soundfile.write(tmp_path / f"{rate}.wav", noise(100) / 9, rate)
     with pytest.raises(InputError, match=r"16000 Hz and .*8000 Hz: give the model's rate"):
         edgekit.export(model, tmp_path, tmp_path / "out")
+    soundfile.write(tmp_path / "recorded.wav", noise(100) / 9, 44100)
+    with pytest.raises(InputError, match="44100 Hz, but most speech models take 16000: give the model's rate"):
+        edgekit.export(model, tmp_path / "recorded.wav", tmp_path / "out")
     (tmp_path / "cut.wav").write_bytes(b"RIFF")
     with pytest.raises(InputError, match=r"cannot read the sound file .*cut.wav"):
         edgekit.export(model, tmp_path, tmp_path / "out", sample_rate=8000)
