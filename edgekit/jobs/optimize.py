@@ -14,6 +14,7 @@ from edgekit.budgets.clock import Clock
 from edgekit.errors import InputError
 from edgekit.files import needs_temporary_folder
 from edgekit.manifest import Format
+from edgekit.optimization.accuracy import measure_on_split
 from edgekit.optimization.budget import Budget
 from edgekit.optimization.evaluator import CandidateEvaluator
 from edgekit.optimization.inputs import SearchInputs
@@ -33,7 +34,7 @@ from edgekit.pipeline.source import Source, load_source, source_files
 from edgekit.pipeline.verify import verify
 from edgekit.recipe import Recipe
 from edgekit.results.report import Report
-from edgekit.results.tradeoff import Goal, Structure, TradeOff
+from edgekit.results.tradeoff import Goal, Setting, Structure, TradeOff
 from edgekit.runtimes.targets import open_target
 from edgekit.tasks.verdict import DEFAULT_MAX_DROP, check_max_drop
 
@@ -71,7 +72,7 @@ def optimize(options: OptimizeOptions) -> Report:
         learning_seconds = 0 if recipe.fast else share * clock.allowed
     recipe = recipe.with_options(learning_time=0)  # only the best candidate is worth that time
     budget = Budget(
-        DEFAULT_MAX_DROP if recipe.max_drop is None else recipe.max_drop,
+        _max_drop(recipe),
         quantities.size_bytes(options.budgets.max_size),
         quantities.latency_ms(options.budgets.max_latency),
         recipe.max_ram,
@@ -142,6 +143,10 @@ def _recipe(options: OptimizeOptions) -> Recipe:
         raise InputError(NEEDS_SAMPLES)
     check_recipe(recipe, has_metric=options.metric is not None)
     return recipe
+
+
+def _max_drop(recipe: Recipe) -> float:
+    return DEFAULT_MAX_DROP if recipe.max_drop is None else recipe.max_drop
 
 
 def _format(to: Names, recipe: Recipe) -> Format:
@@ -239,6 +244,7 @@ def _verify_chosen(inputs: SearchInputs, trade_off: TradeOff, built: Built) -> R
         restructured=setting.structure != Structure(),
     )
     report = report.model_copy(update={"trade_off": trade_off})
+    report = report.with_findings(_failures_on_training_samples(inputs, setting, built))
     report = with_size_check(report, trade_off.max_size_bytes)
     report = with_latency_check(report, built.path, inputs.prepared.device, trade_off.max_latency_ms)
     if report.ok:
@@ -253,3 +259,17 @@ def _verify_chosen(inputs: SearchInputs, trade_off: TradeOff, built: Built) -> R
     if built.format == "tflite" and trade_off.max_size_bytes:
         advice.append("ONNX and native code store weights in fewer bits than TFLite does")
     return report.with_findings([f"this is the nearest of {len(trade_off.candidates)} candidates: {setting}"], advice)
+
+
+def _failures_on_training_samples(inputs: SearchInputs, setting: Setting, built: Built) -> list[str]:
+    """These samples took part in the choice, so they can fail a file, but give none of the report's figures."""
+    split = inputs.training_validation
+    if split is None or inputs.prepared.val is not None:
+        return []
+    measured = measure_on_split(inputs, setting, built.path, split)
+    failures, max_drop = [*measured.faults], _max_drop(inputs.prepared.recipe)
+    if measured.drop is not None and measured.drop > max_drop:
+        failures.append(
+            f"{built.path.name}: the expected drop is {measured.drop:.1f} points, more than the {max_drop:g} allowed"
+        )
+    return [f"{each}, on {len(split.at(None))} samples that were held out of --train" for each in failures]

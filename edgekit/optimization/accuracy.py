@@ -1,11 +1,12 @@
-"""Measures a candidate's file on the validation split."""
+"""Measures a candidate's file on the validation splits."""
 
 from pathlib import Path
+from statistics import fmean
 
 import numpy as np
 
 from edgekit.optimization.drop import expected_drop
-from edgekit.optimization.inputs import SearchInputs, reference_by_position
+from edgekit.optimization.inputs import SearchInputs, ValidationSplit, reference_by_position
 from edgekit.pipeline.compare import compare
 from edgekit.pipeline.file_model import Recorder, Runner
 from edgekit.pipeline.verify import metric_drop
@@ -13,18 +14,25 @@ from edgekit.results.tradeoff import Candidate, Setting, Structure
 
 
 def measure_accuracy(inputs: SearchInputs, setting: Setting, path: Path) -> Candidate:
-    """Return the candidate with its size, error, expected drop and failed checks."""
+    """Return the candidate with its size, its mean error, its worst expected drop and its failed checks."""
+    measured = [measure_on_split(inputs, setting, path, split) for split in inputs.validation_splits]
+    worst = max(measured, key=lambda each: each.drop or 0)
+    faults = dict.fromkeys(fault for each in measured for fault in each.faults)
+    return worst.model_copy(update={"error": fmean(each.error for each in measured), "faults": [*faults]})
+
+
+def measure_on_split(inputs: SearchInputs, setting: Setting, path: Path, split: ValidationSplit) -> Candidate:
     prepared, side = inputs.prepared, setting.structure.side
-    splits = inputs.splits(side)
+    samples = split.at(side)
     gives_scores = bool(inputs.outputs.row) and not prepared.model.wrapping
     if gives_scores:
-        reference = reference_by_position(lambda rows: [inputs.validation_scores[rows]])
+        reference = reference_by_position(lambda rows: [split.scores[rows]])
     else:
-        reference = inputs.reference(prepared.splits.validation, side)
+        reference = inputs.reference(split.at(None), side)
     with prepared.device.open(path) as run:
         recorder = Recorder(run)
         runs: dict[str, Runner] = {path.name: recorder if gives_scores else run}
-        compared = compare(runs, splits.validation, reference, outputs=inputs.outputs, task=prepared.captured.file_task)
+        compared = compare(runs, samples, reference, outputs=inputs.outputs, task=prepared.captured.file_task)
     accuracy = compared.files[path.name]
 
     if inputs.is_classifier:
@@ -39,9 +47,7 @@ def measure_accuracy(inputs: SearchInputs, setting: Setting, path: Path) -> Cand
         drop = metric_drop(prepared, path)
     elif gives_scores:
         scores = np.nan_to_num(np.concatenate([outputs[0] for outputs in recorder.outputs]))
-        drop, standard_error = expected_drop(
-            inputs.validation_scores, scores, splits.validation.labels, len(splits.test)
-        )
+        drop, standard_error = expected_drop(split.scores, scores, samples.labels, len(prepared.splits.test))
     elif accuracy.drop is not None:
         drop, standard_error = accuracy.drop, accuracy.drop_standard_error
 

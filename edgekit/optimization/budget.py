@@ -16,6 +16,8 @@ _COST_PENALTY = 0.3
 """A heuristic: a cost over its limit is sure to fail, while a drop expected to be a little over may not."""
 _DROP_OFFSET = 0.1
 """In points. It keeps the ratio of two drops finite at zero."""
+_NEGLIGIBLE_DROP, _NEGLIGIBLE_SHARE_OF_LIMIT = 0.5, 0.25
+"""Heuristics: half a point is about the standard error of a drop that is counted on a thousand samples."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,11 @@ class Budget:
     def is_feasible(self, candidate: Candidate) -> bool:
         return self.meets_costs(candidate) and self.meets_accuracy(candidate)
 
+    def loses_negligibly(self, candidate: Candidate) -> bool:
+        """Whether it is feasible, and no other candidate could be more accurate by enough to be worth building."""
+        negligible = min(_NEGLIGIBLE_DROP, _NEGLIGIBLE_SHARE_OF_LIMIT * self.drop)
+        return self.is_feasible(candidate) and candidate.drop is not None and candidate.drop <= negligible
+
     def penalty(self, candidate: Candidate) -> float:
         """Rank infeasible candidates. It is 0 where the budget is expected to hold, if with nothing to spare."""
         penalty = self.cost_violation(candidate)
@@ -81,7 +88,16 @@ class Budget:
         feasible = [candidate for candidate in candidates if self.is_feasible(candidate)]
         if feasible:
             return min(feasible, key=lambda candidate: objective(candidate, goal))
-        return min(candidates, key=lambda candidate: (self.penalty(candidate), candidate.error))
+        nearest = min(candidates, key=lambda candidate: (self.penalty(candidate), candidate.error))
+        # Drops within a standard error of each other are a tie, which the far steadier error breaks.
+        tied = [
+            candidate
+            for candidate in candidates
+            if self.cost_violation(candidate) <= self.cost_violation(nearest)
+            and len(candidate.faults) <= len(nearest.faults)
+            and (candidate.drop or 0) <= (nearest.drop or 0) + nearest.drop_spread
+        ]
+        return min(tied, key=lambda candidate: candidate.error)
 
 
 def objective(candidate: Candidate, goal: Goal) -> float:

@@ -222,7 +222,8 @@ class CandidateEvaluator:
     def _measure_accuracy(self, setting: Setting, path: Path) -> Candidate:
         started = self.clock.spent
         candidate = measure_accuracy(self.inputs, setting, path)
-        seconds_per_sample = (self.clock.spent - started) / len(self.inputs.prepared.splits.validation)
+        sample_count = sum(len(split.at(None)) for split in self.inputs.validation_splits)
+        seconds_per_sample = (self.clock.spent - started) / sample_count
         self._seconds_per_sample = max(self._seconds_per_sample, seconds_per_sample)
         return candidate
 

@@ -3,26 +3,37 @@
 import hashlib
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
-from functools import cached_property
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 import numpy as np
+import torch
 
 from edgekit.data import Data, IndexedData
-from edgekit.data.labels import LabelUse
-from edgekit.errors import InputError
+from edgekit.data.labels import Labels
+from edgekit.optimization.training_data import open_training_data
 from edgekit.options.export import OptimizeOptions
 from edgekit.pipeline.compare import Reference, infer_outputs
 from edgekit.pipeline.datasets import open_calibration_data
 from edgekit.pipeline.prepare import Prepared, open_test_data
 from edgekit.pipeline.source_model import SourceModel
 from edgekit.pipeline.splits import Splits, split_samples
-from edgekit.training.mixture import Mixture, without_copies
-from edgekit.training.samples import open_indexed
+from edgekit.training.self_distillation import resize_images
 
 Side = int | None
 """The images' shorter side. None is the model's own."""
+
+
+@dataclass(frozen=True)
+class ValidationSplit:
+    model: SourceModel
+    at: Callable[[Side], IndexedData]
+    """Gives the same samples at every size."""
+
+    @cached_property
+    def scores(self) -> np.ndarray:
+        """The source model's first output."""
+        return np.concatenate([self.model.predict(batch.inputs)[0] for batch in self.at(None).batches(8)])
 
 
 class SearchInputs:
@@ -47,7 +58,12 @@ class SearchInputs:
         self._options, self._stack = options, stack
         self._splits: dict[Side, Splits] = {None: prepared.splits}
         # What is wrong with the training data must show before the first candidate.
-        self.training = self._open_training_data() if self.can_fine_tune else None
+        self.training = open_training_data(prepared, options, self.is_classifier, stack) if options.fine_tunes else None
+        self.validation = ValidationSplit(prepared.model, lambda side: self.splits(side).validation)
+        """That of the calibration samples."""
+        self.training_validation = None
+        if self.training and self.training.held_out:
+            self.training_validation = ValidationSplit(prepared.model, partial(self._resized, self.training.held_out))
 
     def model(self, side: Side) -> SourceModel:
         model = self.prepared.model
@@ -64,6 +80,19 @@ class SearchInputs:
             self._splits[side] = self._stack.enter_context(split_samples(data, self.prepared.recipe))
         return self._splits[side]
 
+    @property
+    def validation_splits(self) -> list[ValidationSplit]:
+        return [self.validation, *filter(None, [self.training_validation])]
+
+    def _resized(self, data: IndexedData, side: Side) -> IndexedData:
+        """Scale the images as fine-tuning does, after they were cropped for the model's own size."""
+        preprocessing = self.model(side).preprocessing
+        if side is None or preprocessing is None:
+            return data
+        images = resize_images(torch.tensor(data.take(slice(None)).inputs[0]), preprocessing.size)
+        labels = None if data.labels is None else Labels(data.labels, data.classes or [])
+        return IndexedData(data.source, [images.numpy()], labels)
+
     def test_data(self, side: Side) -> Data:
         if side is None:
             return self.prepared.test_data
@@ -79,12 +108,6 @@ class SearchInputs:
         assert isinstance(full_size, IndexedData)
         return reference_by_position(lambda rows: predict(full_size.take(rows).inputs))
 
-    @cached_property
-    def validation_scores(self) -> np.ndarray:
-        """The source model's first output on the validation split."""
-        batches = self.prepared.splits.validation.batches(8)
-        return np.concatenate([self.prepared.model.predict(batch.inputs)[0] for batch in batches])
-
     def cache_key(self) -> tuple[object, ...]:
         """Return all that a candidate depends on, but for the budgets."""
         prepared = self.prepared
@@ -93,13 +116,13 @@ class SearchInputs:
         for tensor in graph.tensors.values():
             if tensor.data is not None:
                 digest.update(tensor.data.tobytes())
-        for split in (prepared.splits.calibration, prepared.splits.validation):
+        for split in (prepared.splits.calibration, *(each.at(None) for each in self.validation_splits)):
             digest.update(b"".join(split.fingerprints()))
             if split.labels is not None:
                 digest.update(split.labels.tobytes())
         return (
             digest.hexdigest(),
-            self.training.samples.digest() if self.training else None,
+            self.training.mixture.samples.digest() if self.training else None,
             (prepared.model.preprocessing, prepared.model.labels, self.is_classifier),
             prepared.captured.task.spec.model_dump() if prepared.captured.task else None,
             prepared.model.task.decoder_file.read_bytes() if prepared.model.task.decoder_file else None,
@@ -108,30 +131,6 @@ class SearchInputs:
             (device.name, device.cpu().model, device.runtime(prepared.recipe.to[0])),
             prepared.metric.float_score if prepared.metric else None,
         )
-
-    def _open_training_data(self) -> Mixture:
-        """The calibration samples are trained on too. People give one folder for both, so held-out ones are removed."""
-        prepared, model = self.prepared, self.prepared.model
-        held_out = [prepared.splits.test, prepared.splits.validation]
-        if isinstance(prepared.val, IndexedData):
-            held_out.append(prepared.val)
-        classes = model.labels or prepared.captured.classes
-        uses: list[tuple[Any, LabelUse]] = [
-            (self._options.train, "strict" if self.is_classifier else "ignored"),
-            (self._options.unlabelled, "ignored"),
-        ]
-        parts = []
-        for source, labels in uses:
-            if source is not None:
-                data = open_indexed(
-                    source, self._stack, model.preprocessing, classes, inputs=model.input_names, labels=labels
-                )
-                data.check_shapes(prepared.source.data.sample_shapes)
-                parts.append(data)
-        first, *others = without_copies([*parts, prepared.splits.calibration], held_out)
-        if len(first) < 2:
-            raise InputError(f"{first.source} has nothing to train on but the validation and test samples")
-        return Mixture.of(first, others)
 
 
 def reference_by_position(outputs_for: Callable[[slice], list[np.ndarray]]) -> Reference:

@@ -20,6 +20,7 @@ from edgekit.results.tradeoff import Structure
 from edgekit.training import Samples
 from edgekit.training.defaults import recovery_regime, schedule_for
 from edgekit.training.pace import seconds_per_step
+from edgekit.training.samples import JoinedSamples
 from edgekit.training.snapshot import Snapshots
 
 _MAX_VALIDATION_SAMPLES = 100
@@ -85,8 +86,8 @@ class Restructurer:
     def _scoring_samples(self, module: nn.Module, side: Side) -> CalibrationSamples:
         """Half are training samples, or the channels of a class that calibration lacks would seem free to remove."""
         parts, training = [self.inputs.splits(side).calibration], self.inputs.training
-        if training and training.samples.data.preprocessing == parts[0].preprocessing:  # not so at another size
-            parts.append(training.samples.data)
+        if training and training.mixture.samples.data.preprocessing == parts[0].preprocessing:  # not so at another size
+            parts.append(training.mixture.samples.data)
         return CalibrationSamples.of_parts(module, parts, _SCORING_SAMPLES, self.inputs.prepared.recipe.seed)
 
     def _methods(self, structure: Structure) -> Methods:
@@ -103,8 +104,10 @@ class Restructurer:
         )
 
     def _fine_tuning(self, structure: Structure, snapshots: Snapshots | None) -> FineTuning:
-        inputs, training = self.inputs, self.inputs.training
-        assert training is not None
+        inputs = self.inputs
+        assert inputs.training is not None
+        training = inputs.training.mixture
+        validation = [Samples(split.at(None)[:_MAX_VALIDATION_SAMPLES]) for split in inputs.validation_splits]
         data = training.samples.data
         augment = None if data.holds_images else "none"
         options = ScheduleOptions(steps=structure.steps or None, augment=augment, seed=inputs.prepared.recipe.seed)
@@ -116,7 +119,7 @@ class Restructurer:
             inputs.gives_logits,
             regime,
             snapshots,
-            validation=Samples(inputs.prepared.splits.validation[:_MAX_VALIDATION_SAMPLES]),
+            validation=JoinedSamples(validation),
             image_size=preprocessing.size if structure.side and preprocessing else None,
             quiet=True,
         )

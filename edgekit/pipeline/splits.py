@@ -13,7 +13,7 @@ from edgekit.pipeline.sequence_splits import split_sequences
 from edgekit.recipe import Recipe
 from edgekit.tasks.verdict import MIN_DISTINCT_SAMPLES
 
-_HELD_OUT_DIVISOR = 5
+HELD_OUT_DIVISOR = 5
 """The validation and the test split each get a fifth, as in the usual 60/20/20."""
 _MIN_HELD_OUT = 2
 """One sample shows no variation."""
@@ -82,7 +82,7 @@ def unsplit_samples(data: Data, recipe: Recipe, is_noise: bool) -> Iterator[Spli
 def split_off_test(samples: IndexedData, most_test_samples: int, seed: int) -> Splits:
     """For a job that scores or trains on all the samples that it does not report on, and validates on none."""
     order = np.random.default_rng(seed).permutation(len(samples))
-    size = min(round(len(samples) / _HELD_OUT_DIVISOR), most_test_samples)
+    size = min(round(len(samples) / HELD_OUT_DIVISOR), most_test_samples)
     return Splits(samples[order[size:]], samples[:0], samples[order[:size]], len(samples))
 
 
@@ -94,4 +94,4 @@ def _without_copies(samples: IndexedData) -> IndexedData:
 def _held_out_size(count: int, held_out_splits: int, recipe: Recipe) -> int:
     fewest = _MIN_HELD_OUT if count >= (held_out_splits + 1) * _MIN_HELD_OUT else 1
     left_by_calibration = (count - recipe.samples) // held_out_splits if recipe.held_back else 0
-    return max(count // _HELD_OUT_DIVISOR, left_by_calibration, fewest)
+    return max(count // HELD_OUT_DIVISOR, left_by_calibration, fewest)

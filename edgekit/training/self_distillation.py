@@ -37,7 +37,7 @@ class SelfDistillation(Objective):
         with torch.no_grad():
             expected = output_tensors(self.original(*(x.clone() for x in inputs)))  # it may work in place
         if self.image_size:
-            inputs = (functional.interpolate(inputs[0], self.image_size, mode="bicubic", antialias=True), *inputs[1:])
+            inputs = (resize_images(inputs[0], self.image_size), *inputs[1:])
         actual = output_tensors(self.model(*inputs))
         if self.gives_logits:
             loss = soft_target_loss(actual[0], expected[0], temperature=1)
@@ -56,6 +56,10 @@ class SelfDistillation(Objective):
 
 def relative_error(actual: Tensor, expected: Tensor) -> Tensor:
     return functional.mse_loss(actual, expected, reduction="sum") / expected.square().sum().clamp(min=_LEAST_POWER)
+
+
+def resize_images(images: Tensor, size: tuple[int, int]) -> Tensor:
+    return functional.interpolate(images, size, mode="bicubic", antialias=True)
 
 
 def output_tensors(outputs: object) -> list[Tensor]:

@@ -26,7 +26,7 @@ from edgekit.data import Preprocessing, open_data
 
 SHRINKING = DocTable(
     "small folder",
-    ["Budget", "Seed", "Chosen", "Minutes", "Smaller by", "Faster by", "Float %", "Points lost"],
+    ["Budget", "Seed", "Chosen", "Minutes", "Smaller by", "Faster by", "Float %", "Points lost", "Verdict"],
     text_columns=3,
 )
 GOALS = {"size": "A quarter of the size", "latency": "Half the latency"}
@@ -55,7 +55,7 @@ def optimize(options: argparse.Namespace, goal: str, seed: int) -> None:
     else:
         half_ms = edgekit.profile(int8).files[0].profile.median_ms / 2
         budget = ["--max-latency", f"{half_ms:.3f}ms", "--min-input-size", 128]
-    data = ["--calib", folder / "unlabelled", "--train", folder / "train", "--unlabelled", folder / "unlabelled"]
+    data = ["--calib", folder / "train", "--train", folder / "train", "--unlabelled", folder / "unlabelled"]
     command = [
         "optimize",
         folder / "model",
@@ -89,18 +89,19 @@ def row_of(options: argparse.Namespace, goal: str, seed: int) -> list[object]:
     file = edgekit.load(paths[1])
     lost = float_top1 - top1(file, folder / "test", Preprocessing.of(folder / goal / "preprocessing.json"))
     int8_ms, own_ms = (each.profile.median_ms for each in edgekit.profile(paths).files)
-    trade_off = edgekit.Report.model_validate_json((folder / goal / "report.json").read_bytes()).trade_off
+    report = edgekit.Report.model_validate_json((folder / goal / "report.json").read_bytes())
     minutes = json.loads((folder / f"{goal}.json").read_text())["minutes"]
     gains = [f"{paths[0].stat().st_size / paths[1].stat().st_size:.2f}×", f"{int8_ms / own_ms:.2f}×"]
-    chosen = trade_off.candidates[trade_off.chosen].setting
-    return [GOALS[goal], seed, chosen, f"{minutes:.1f}", *gains, f"{float_top1:.1f}", f"{lost:.1f}"]
+    chosen = report.trade_off.candidates[report.trade_off.chosen].setting
+    verdict = "passes" if report.ok else "fails"
+    return [GOALS[goal], seed, chosen, f"{minutes:.1f}", *gains, f"{float_top1:.1f}", f"{lost:.1f}", verdict]
 
 
 def main() -> None:
     parser = create_parser(__doc__, "shrinking")
     add_repeat_options(parser)
     parser.add_argument("--photos", type=Path, default=PHOTOS, help="a folder with calib/ and val/")
-    parser.add_argument("--time", default="14m", help="for each run of optimize")
+    parser.add_argument("--time", default="9m", help="for each run of optimize")
     parser.add_argument("--goals", nargs="+", choices=GOALS, default=[*GOALS])
     options = parser.parse_args()
     run_all(partial(prepare, options), [(seed,) for seed in range(options.seeds)], options.jobs)

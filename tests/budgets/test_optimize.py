@@ -11,10 +11,12 @@ from typer.testing import CliRunner
 
 import edgekit
 from edgekit.cli import create_app
-from edgekit.data import Preprocessing
+from edgekit.data import Preprocessing, open_data
 from edgekit.optimization import evaluator
 from edgekit.optimization.inputs import SearchInputs
+from edgekit.optimization.restructuring import Restructurer
 from edgekit.optimization.space import SearchSpace
+from edgekit.optimization.strategy import CoordinateSearch
 from edgekit.quantize.repair.learning import Learning
 from edgekit.results.report import Report
 from edgekit.results.tradeoff import Structure
@@ -60,6 +62,12 @@ def stop_after(monkeypatch, count, error):
     return built
 
 
+def spy_on_inputs(monkeypatch):
+    seen, create = [], SearchInputs.__init__
+    monkeypatch.setattr(SearchInputs, "__init__", lambda self, *given: seen.append(self) or create(self, *given))
+    return seen
+
+
 def chosen(report):
     return report.trade_off.candidates[report.trade_off.chosen]
 
@@ -103,14 +111,7 @@ def test_the_best_candidate_is_learned_once_and_the_recipe_rebuilds_it(tmp_path,
 
 
 def test_a_tuned_model_never_sees_what_judges_it_and_moves_with_its_recipe(tmp_path, monkeypatch):
-    seen = {}
-    open_training_data = SearchInputs._open_training_data
-
-    def spy(self):
-        seen.update(trained=open_training_data(self), samples=self.splits(None))
-        return seen["trained"]
-
-    monkeypatch.setattr(SearchInputs, "_open_training_data", spy)
+    seen = spy_on_inputs(monkeypatch)
     monkeypatch.setattr(evaluator.CandidateEvaluator, "tuning_steps", lambda _, seconds, epochs, after=0: 5 * epochs)
     monkeypatch.setattr("edgekit.jobs.optimize._MIN_SHORT_TUNING_STEPS", 5)
     stop_after(monkeypatch, 4, evaluator.OutOfTime)
@@ -118,11 +119,55 @@ def test_a_tuned_model_never_sees_what_judges_it_and_moves_with_its_recipe(tmp_p
 
     assert report.ok
     assert chosen(report).setting.structure.steps > 0
-    assert seen["trained"].distinct_samples == 800 - len(seen["samples"].test) - len(seen["samples"].validation)
-    assert report.files[0].accuracy.samples == len(seen["samples"].test)
+    (inputs,) = seen
+    splits, held_out = inputs.splits(None), inputs.training.held_out
+    assert len(splits.validation) + len(held_out) == 800 // 5
+    assert not set(held_out.fingerprints()) & set(open_data(CALIB).fingerprints())
+    assert inputs.training.mixture.distinct_samples == 800 - len(splits.test) - len(splits.validation) - len(held_out)
+    assert report.files[0].accuracy.samples == len(splits.test)
     assert report.reference.size_bytes == sum(parameter.nbytes for parameter in model().parameters())
     moved = (tmp_path / "out").rename(tmp_path / "moved")
     assert rebuilt(moved, CALIB, "model.tflite") == (moved / "model.tflite").read_bytes()
+
+
+def test_a_class_that_only_the_training_data_has_is_not_lost_unseen(tmp_path, monkeypatch):
+    compress = Restructurer._compressed
+
+    def forgetting_zeros(self, structure, snapshots):
+        module = compress(self, structure, snapshots)
+        module[-1].weight.data[0], module[-1].bias.data[0] = 0, -10
+        return module
+
+    monkeypatch.setattr(Restructurer, "_compressed", forgetting_zeros)
+    monkeypatch.setattr(CoordinateSearch, "fine_tune_best", lambda *_: None)
+    stop_after(monkeypatch, 3, evaluator.OutOfTime)
+    without_zeros, train = CALIB[LABELS[:400] != 0], (X[400:900], LABELS[400:900])
+    report = edgekit.optimize(model(), without_zeros, tmp_path, "tflite", max_size=45_000, train=train, max_drop=5)
+
+    assert chosen(report).setting.structure != Structure()
+    assert report.files[0].accuracy.drop < 5 < chosen(report).drop
+    assert "more than the 5 allowed, on 100 samples that were held out of --train" in report.failures[0]
+
+
+@pytest.mark.parametrize("calib", [PIXELS[:300], (PIXELS[300:900], LABELS[300:900])], ids=["the same", "labelled"])
+def test_no_more_is_held_out_where_the_calibration_samples_stand_for_the_training_data(tmp_path, monkeypatch, calib):
+    seen = spy_on_inputs(monkeypatch)
+    stop_after(monkeypatch, 0, KeyboardInterrupt)
+    options = {"train": (PIXELS[:300], LABELS[:300]), "preprocessing": Preprocessing.unit_range(1, 16, 16)}
+    with pytest.raises(KeyboardInterrupt):
+        edgekit.optimize(model(), calib, tmp_path, max_size=45_000, **options)
+    assert seen[0].training.held_out is None
+
+
+def test_held_out_training_samples_are_judged_at_each_input_size(tmp_path, monkeypatch):
+    seen = spy_on_inputs(monkeypatch)
+    stop_after(monkeypatch, 0, KeyboardInterrupt)
+    options = {"train": (PIXELS[300:400], LABELS[300:400]), "preprocessing": Preprocessing.unit_range(1, 16, 16)}
+    with pytest.raises(KeyboardInterrupt):
+        edgekit.optimize(model(), PIXELS[:100], tmp_path, max_drop=5, min_input_size=14, **options)
+    own, smaller = (seen[0].training_validation.at(side).take(slice(None)) for side in (None, 14))
+    assert smaller.inputs[0].shape == (20, 1, 14, 14) and set(smaller.labels) == set(range(10))
+    np.testing.assert_allclose(smaller.inputs[0].mean((1, 2, 3)), own.inputs[0].mean((1, 2, 3)), atol=0.01)
 
 
 def test_a_smaller_input_is_judged_against_the_original_at_its_own_size(tmp_path, monkeypatch):

@@ -70,6 +70,20 @@ def test_a_model_that_already_fits_is_left_alone():
     assert len(search.candidates) == 1
 
 
+def test_nothing_is_pruned_where_fewer_bits_lose_next_to_nothing():
+    for max_drop, prunes in ((2, False), (0.5, True)):
+        best, search = run_search(Budget(max_drop, 700_000))
+        assert 0.125 < best.drop < 0.5
+        assert any(each.setting.structure != Structure() for each in search.candidates) == prunes
+
+
+def test_the_error_decides_between_misses_whose_drops_cannot_be_told_apart():
+    def miss(error, drop):
+        return Candidate(setting=Setting(), size_bytes=1, error=error, drop=drop, drop_spread=1)
+
+    assert Budget(3).best([miss(0.15, 4.5), miss(0.13, 5), miss(0.1, 6)], "accuracy").error == 0.13
+
+
 def test_bits_fill_the_size_within_three_candidates():
     best, _ = run_search(Budget(2, 550_000), evaluate=FakeEvaluator(most=3))
     assert 0.975 * 550_000 <= best.size_bytes <= 550_000
