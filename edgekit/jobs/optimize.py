@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import cast, get_args
 
 from edgekit.budgets import quantities
-from edgekit.budgets.checks import check_timed, one_format, with_latency_check, with_size_check
+from edgekit.budgets.checks import check_timed, one_format
 from edgekit.budgets.clock import Clock
 from edgekit.errors import InputError
 from edgekit.files import needs_temporary_folder
 from edgekit.manifest import Format
-from edgekit.optimization.accuracy import measure_on_split
 from edgekit.optimization.budget import Budget
 from edgekit.optimization.evaluator import CandidateEvaluator
+from edgekit.optimization.final_check import verify_chosen
 from edgekit.optimization.inputs import SearchInputs
 from edgekit.optimization.space import search_space_for
 from edgekit.optimization.strategy import CoordinateSearch, OutOfTime
@@ -24,17 +24,16 @@ from edgekit.options.declaration import DefaultText, takes_options
 from edgekit.options.export import OptimizeOptions
 from edgekit.options.shared import Names
 from edgekit.output import OutputFolder
-from edgekit.pipeline.build import Built, build
+from edgekit.pipeline.build import build
 from edgekit.pipeline.calibrate import NEEDS_SAMPLES
 from edgekit.pipeline.conversion import REQUANTIZE
 from edgekit.pipeline.formats import accelerator_format
 from edgekit.pipeline.prepare import check_recipe, prepare
 from edgekit.pipeline.publish import EXPORT_FILES, claim_export, publish
 from edgekit.pipeline.source import Source, load_source, source_files
-from edgekit.pipeline.verify import verify
 from edgekit.recipe import Recipe
 from edgekit.results.report import Report
-from edgekit.results.tradeoff import Goal, Setting, Structure, TradeOff
+from edgekit.results.tradeoff import Goal, Structure, TradeOff
 from edgekit.runtimes.targets import open_target
 from edgekit.tasks.verdict import DEFAULT_MAX_DROP, check_max_drop
 
@@ -72,7 +71,7 @@ def optimize(options: OptimizeOptions) -> Report:
         learning_seconds = 0 if recipe.fast else share * clock.allowed
     recipe = recipe.with_options(learning_time=0)  # only the best candidate is worth that time
     budget = Budget(
-        _max_drop(recipe),
+        DEFAULT_MAX_DROP if recipe.max_drop is None else recipe.max_drop,
         quantities.size_bytes(options.budgets.max_size),
         quantities.latency_ms(options.budgets.max_latency),
         recipe.max_ram,
@@ -143,10 +142,6 @@ def _recipe(options: OptimizeOptions) -> Recipe:
         raise InputError(NEEDS_SAMPLES)
     check_recipe(recipe, has_metric=options.metric is not None)
     return recipe
-
-
-def _max_drop(recipe: Recipe) -> float:
-    return DEFAULT_MAX_DROP if recipe.max_drop is None else recipe.max_drop
 
 
 def _format(to: Names, recipe: Recipe) -> Format:
@@ -223,53 +218,10 @@ def _write_chosen(evaluator: CandidateEvaluator, trade_off: TradeOff, notes: lis
     recipe = calibrated.captured.recipe
     with folder.writing(stale=[*EXPORT_FILES, CHECKPOINT]) as scratch:
         built = build(calibrated, recipe.to[0], scratch)
-        report = _verify_chosen(evaluator.inputs, trade_off, built).with_findings(notes=notes)
+        report = verify_chosen(evaluator.inputs, trade_off, built).with_findings(notes=notes)
         if setting.structure != Structure():
             shutil.copyfile(evaluator.restructurer.checkpoint(setting.structure), scratch / CHECKPOINT)
             recipe = recipe.with_options(weights=str(folder.path / CHECKPOINT))
         report = publish([built], recipe, report, folder, evaluator.inputs.prepared.model.task.decoder_file)
     evaluator.restructurer.remove_untrained_checkpoints(kept=setting.structure)
     return report
-
-
-def _verify_chosen(inputs: SearchInputs, trade_off: TradeOff, built: Built) -> Report:
-    """Judge the file by samples and timings that took no part in the choice."""
-    setting = trade_off.candidates[trade_off.chosen].setting
-    side = setting.structure.side
-    report = verify(
-        inputs.prepared,
-        [built],
-        test_data=inputs.test_data(side),
-        reference=inputs.reference(inputs.test_data(None), side),
-        restructured=setting.structure != Structure(),
-    )
-    report = report.model_copy(update={"trade_off": trade_off})
-    report = report.with_findings(_failures_on_training_samples(inputs, setting, built))
-    report = with_size_check(report, trade_off.max_size_bytes)
-    report = with_latency_check(report, built.path, inputs.prepared.device, trade_off.max_latency_ms)
-    if report.ok:
-        return report
-
-    advice = []
-    if not inputs.can_fine_tune:
-        advice.append("--train DATA lets a pruned model recover")
-    limits_activations = trade_off.max_latency_ms or trade_off.max_ram_bytes
-    if side is None and limits_activations and inputs.prepared.source.data.holds_images:
-        advice.append("--min-input-size allows smaller images")
-    if built.format == "tflite" and trade_off.max_size_bytes:
-        advice.append("ONNX and native code store weights in fewer bits than TFLite does")
-    return report.with_findings([f"this is the nearest of {len(trade_off.candidates)} candidates: {setting}"], advice)
-
-
-def _failures_on_training_samples(inputs: SearchInputs, setting: Setting, built: Built) -> list[str]:
-    """These samples took part in the choice, so they can fail a file, but give none of the report's figures."""
-    split = inputs.training_validation
-    if split is None or inputs.prepared.val is not None:
-        return []
-    measured = measure_on_split(inputs, setting, built.path, split)
-    failures, max_drop = [*measured.faults], _max_drop(inputs.prepared.recipe)
-    if measured.drop is not None and measured.drop > max_drop:
-        failures.append(
-            f"{built.path.name}: the expected drop is {measured.drop:.1f} points, more than the {max_drop:g} allowed"
-        )
-    return [f"{each}, on {len(split.at(None))} samples that were held out of --train" for each in failures]

@@ -122,7 +122,7 @@ class CoordinateSearch:
         unchanged = self._unchanged_model(budget)
         start = self._fit_bits(unchanged.setting, budget) or unchanged
         start_is_lossless = budget.meets_costs(start) and start.setting.bits == 8
-        nothing_to_gain = start_is_lossless or budget.loses_negligibly(start)
+        nothing_to_gain = start_is_lossless or (not self.fine_tunes and budget.loses_negligibly(start))
 
         def is_done() -> bool:
             return nothing_to_gain or (stop_when_feasible and self._any_feasible(budget))

@@ -37,6 +37,8 @@ _POOLED_FEATURE_FLOOR = -1.0
 """Pooled features also have prominent peaks, but ReLU, hard-swish, SiLU and GELU all keep them above this."""
 _PROBABILITY_SUM_TOLERANCE = 1e-3
 """A heuristic: it allows for the rounding of a float16 softmax."""
+_SATURATED_CONFIDENCE = 0.97
+"""A heuristic, for the mean top probability."""
 _MIN_PROBABILITY = 1e-6
 """A heuristic: it keeps the logarithm finite where a probability was rounded to 0."""
 _CLASS_AXIS_BY_RANK = {3: 2, 4: 1}
@@ -155,6 +157,12 @@ def log_probabilities(rows: np.ndarray, already_probabilities: bool) -> np.ndarr
     """Return the log-softmax of logits, or the renormalized logarithm of probabilities."""
     logits = np.log(np.maximum(rows, _MIN_PROBABILITY)) if already_probabilities else rows
     return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+
+
+def is_saturated(scores: np.ndarray) -> bool:
+    """Whether a classifier is sure of nearly all these samples, as it is of those that it was trained on."""
+    rows = scores.reshape(len(scores), -1).astype(float)
+    return bool(np.exp(log_probabilities(rows, are_probabilities(rows)).max(1)).mean() > _SATURATED_CONFIDENCE)
 
 
 def non_padding_mask(names: Sequence[str], inputs: Sequence[np.ndarray], output: np.ndarray) -> np.ndarray:

@@ -170,6 +170,16 @@ def test_held_out_training_samples_are_judged_at_each_input_size(tmp_path, monke
     np.testing.assert_allclose(smaller.inputs[0].mean((1, 2, 3)), own.inputs[0].mean((1, 2, 3)), atol=0.01)
 
 
+@pytest.mark.parametrize(("gain", "is_noted"), [(0.3, False), (30, True)])
+def test_the_report_says_when_the_samples_are_too_easy_to_show_a_drop(tmp_path, gain, is_noted):
+    torch.manual_seed(0)
+    linear = nn.Linear(4, 4, bias=False)
+    nn.init.eye_(linear.weight).data *= gain
+    samples = (torch.eye(4).repeat(10, 1) + 0.05 * torch.randn(40, 4)).numpy()
+    report = edgekit.optimize(linear, samples, tmp_path, max_size="1MB", max_drop=5)
+    assert any("is sure of nearly all" in note for note in report.notes) == is_noted
+
+
 def test_a_smaller_input_is_judged_against_the_original_at_its_own_size(tmp_path, monkeypatch):
     """Latency is replaced by the input's area, on a made-up machine that is mostly busy."""
     measure = evaluator.CandidateEvaluator._build_and_measure

@@ -39,7 +39,7 @@ import torch
 from edgekit.graph import Graph
 from edgekit.tasks import open_axes
 from edgekit.tasks.decisions import score_slopes
-from edgekit.tasks.outputs import OutputKind, Outputs, RowKind, log_probabilities, non_padding_mask
+from edgekit.tasks.outputs import OutputKind, Outputs, RowKind, is_saturated, log_probabilities, non_padding_mask
 from edgekit.tasks.signal import carries_signal, signal_power
 from edgekit.tasks.task import DecisionError, Task
 
@@ -59,8 +59,6 @@ _MIN_RELATIVE_VARIANCE = 1e-7
 _MAX_RANGE_IN_DEVIATIONS = 10
 """A slice's standard deviation counts as at least its range over this. A heuristic: a slice that is seldom active has
 a small variance, but its signal is not small."""
-_SATURATED_CONFIDENCE = 0.97
-"""A heuristic, for the mean top probability. Above it, a classifier's logits count as other values too."""
 _MAX_DISTORTION = 1e6
 """Stands for NaN and infinity, so that means and comparisons still work."""
 _MIN_PROBABILITY = 1e-6
@@ -91,7 +89,10 @@ class Distortion:
         self.outputs = Outputs.of(example_outputs, task.spec if task else None, self._open_axes[:output_count])
         self.has_class_term = self.outputs.is_likely_classifier
         only_classes_matter = self.has_class_term and self.outputs.classifies(has_class_names)
-        self.has_value_term = not only_classes_matter or _is_saturated(self.outputs, example_outputs[0])
+        # Saturated probabilities show no error, so the logits then count as other values too.
+        self.has_value_term = not only_classes_matter or (
+            self.outputs.row is not RowKind.PROBABILITIES and is_saturated(example_outputs[0])
+        )
         self.output_weights = task.output_weights([*graph.answer_outputs]) if task else [1.0] * output_count
         self._value_weights = [
             weight * _value_weights(values) / output_count
@@ -200,14 +201,6 @@ class Distortion:
         probabilities = output.softmax(1)
         noise = signs * probabilities.sqrt()
         return noise - probabilities * noise.sum(1, keepdim=True)
-
-
-def _is_saturated(outputs: Outputs, logits: np.ndarray) -> bool:
-    """Whether a classifier is so sure of these samples that its probabilities show no error, as on its training set."""
-    if outputs.row is RowKind.PROBABILITIES:
-        return False
-    log_p = log_probabilities(logits.reshape(len(logits), -1).astype(float), already_probabilities=False)
-    return bool(np.exp(log_p.max(1)).mean() > _SATURATED_CONFIDENCE)
 
 
 def _sum_per_sample(errors: _Array, samples: int) -> _Array:

@@ -74,7 +74,7 @@ def suppress_overlaps(candidates: Detections, max_iou: float) -> Detections:
         block = block[~_suppresses(ranked.take(np.array(kept, int)), ranked.take(block), max_iou).any(0)]
         suppresses = _suppresses(ranked.take(block), ranked.take(block), max_iou)
         is_suppressed = np.zeros(len(block), bool)
-        for position, index in enumerate(block):
+        for position, index in enumerate(block.tolist()):
             if not is_suppressed[position]:
                 kept.append(index)
                 is_suppressed |= suppresses[position]

@@ -1,0 +1,64 @@
+"""The verdict on the file that `optimize` chose."""
+
+from edgekit.budgets.checks import with_latency_check, with_size_check
+from edgekit.optimization.accuracy import measure_on_split
+from edgekit.optimization.inputs import SearchInputs
+from edgekit.pipeline.build import Built
+from edgekit.pipeline.verify import verify
+from edgekit.results.report import Report
+from edgekit.results.tradeoff import Structure, TradeOff
+from edgekit.tasks.outputs import is_saturated
+from edgekit.tasks.verdict import DEFAULT_MAX_DROP
+
+
+def verify_chosen(inputs: SearchInputs, trade_off: TradeOff, built: Built) -> Report:
+    """Judge the file by samples and timings that took no part in the choice."""
+    setting = trade_off.candidates[trade_off.chosen].setting
+    side = setting.structure.side
+    report = verify(
+        inputs.prepared,
+        [built],
+        test_data=inputs.test_data(side),
+        reference=inputs.reference(inputs.test_data(None), side),
+        restructured=setting.structure != Structure(),
+    )
+    report = report.model_copy(update={"trade_off": trade_off})
+    report = report.with_findings(_failures_on_training_samples(inputs, trade_off, built), _saturation_notes(inputs))
+    report = with_size_check(report, trade_off.max_size_bytes)
+    report = with_latency_check(report, built.path, inputs.prepared.device, trade_off.max_latency_ms)
+    if report.ok:
+        return report
+
+    advice = []
+    if not inputs.can_fine_tune:
+        advice.append("--train DATA lets a pruned model recover")
+    limits_activations = trade_off.max_latency_ms or trade_off.max_ram_bytes
+    if side is None and limits_activations and inputs.prepared.source.data.holds_images:
+        advice.append("--min-input-size allows smaller images")
+    if built.format == "tflite" and trade_off.max_size_bytes:
+        advice.append("ONNX and native code store weights in fewer bits than TFLite does")
+    return report.with_findings([f"this is the nearest of {len(trade_off.candidates)} candidates: {setting}"], advice)
+
+
+def _failures_on_training_samples(inputs: SearchInputs, trade_off: TradeOff, built: Built) -> list[str]:
+    """These samples took part in the choice, so they can fail a file, but give none of the report's figures."""
+    split = inputs.training_validation
+    if split is None or inputs.prepared.val is not None:
+        return []
+    measured = measure_on_split(inputs, trade_off.candidates[trade_off.chosen].setting, built.path, split)
+    max_drop = DEFAULT_MAX_DROP if trade_off.max_drop is None else trade_off.max_drop
+    failures = [*measured.faults]
+    if measured.drop is not None and measured.drop > max_drop:
+        failures.append(
+            f"{built.path.name}: the expected drop is {measured.drop:.1f} points, more than the {max_drop:g} allowed"
+        )
+    return [f"{each}, on {len(split.at(None))} samples that were held out of --train" for each in failures]
+
+
+def _saturation_notes(inputs: SearchInputs) -> list[str]:
+    if inputs.prepared.val is not None or not (inputs.is_classifier and is_saturated(inputs.validation.scores)):
+        return []
+    return [
+        f"{inputs.prepared.model.name} is sure of nearly all of --calib. If it was trained on those samples, new ones "
+        "will lose more than they do: give --val"
+    ]
