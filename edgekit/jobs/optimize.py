@@ -173,15 +173,15 @@ def _run_search(
     allowed_seconds = evaluator.clock.allowed
     search.fine_tunes = fine_tunes = search.space.restructurable and evaluator.inputs.can_fine_tune
     may_learn = search.space.is_strict or budget.size_bytes is not None or goal == "size"
-    evaluator.reserved_seconds = reserved_for_learning = may_learn * learning_seconds
+    evaluator.reserved_seconds = may_learn * learning_seconds
 
     def fine_tune_best() -> None:
-        evaluator.reserved_seconds = reserved_for_learning
+        evaluator.reserved_for_tuning = 0
         best = search.best_restructured(budget, goal)
         if best is None:
             return
         evaluator.measure_pace(best.structure)
-        seconds = evaluator.seconds_to_spare() - reserved_for_learning
+        seconds = evaluator.seconds_to_spare() - evaluator.reserved_seconds
         steps = evaluator.tuning_steps(seconds, _LONG_TUNING_EPOCHS, after=len(search.candidates))
         search.fine_tune_best(budget, goal, max(steps, search.tuning_steps))
 
@@ -195,7 +195,7 @@ def _run_search(
         evaluator.measure_pace(Structure())
         steps = evaluator.tuning_steps(_SHORT_TUNING_SHARE * allowed_seconds, epochs=1)
         search.tuning_steps = steps if steps >= _MIN_SHORT_TUNING_STEPS else 0
-        evaluator.reserved_seconds += _LONG_TUNING_SHARE * allowed_seconds
+        evaluator.reserved_for_tuning = _LONG_TUNING_SHARE * allowed_seconds
     finished = _ends_in_time(lambda: search.run(budget, goal))
     if fine_tunes:
         finished &= _ends_in_time(fine_tune_best)

@@ -8,7 +8,9 @@ from typing import Self
 from edgekit.budgets.checks import LATENCY_MARGIN
 from edgekit.results.tradeoff import Candidate, Goal
 
-_LATENCY_MARGIN = LATENCY_MARGIN * 1.03
+_TIMING_NOISE = 0.03
+"""A heuristic, as a share of the latency."""
+_LATENCY_MARGIN = LATENCY_MARGIN * (1 + _TIMING_NOISE)
 """The chosen file is timed again, and must keep the final check's margin then too."""
 _STANDARD_ERRORS = 1.3
 """The normal distribution's 90% quantile: with this much to spare, the final check passes nine times in ten."""
@@ -89,11 +91,12 @@ class Budget:
         if feasible:
             return min(feasible, key=lambda candidate: objective(candidate, goal))
         nearest = min(candidates, key=lambda candidate: (self.penalty(candidate), candidate.error))
-        # Drops within a standard error of each other are a tie, which the far steadier error breaks.
+        # Figures within their noise of the nearest one's are a tie, which the far steadier error breaks.
+        tied_violation = 0 if self.meets_costs(nearest) else self.cost_violation(nearest) + _TIMING_NOISE
         tied = [
             candidate
             for candidate in candidates
-            if self.cost_violation(candidate) <= self.cost_violation(nearest)
+            if self.cost_violation(candidate) <= tied_violation
             and len(candidate.faults) <= len(nearest.faults)
             and (candidate.drop or 0) <= (nearest.drop or 0) + nearest.drop_spread
         ]

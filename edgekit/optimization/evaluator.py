@@ -82,6 +82,8 @@ class CandidateEvaluator:
         self.restructurer = Restructurer(inputs, self.journal)
         self.reserved_seconds = 0.0
         """The time that candidates must leave for what follows the search."""
+        self.reserved_for_tuning = 0.0
+        """They leave this too, once there is a restructured model to fine-tune."""
         self.learning_seconds = 0.0
         """For each candidate that is learned."""
         self._structures: dict[Structure, _CalibratedStructure] = {}
@@ -182,7 +184,10 @@ class CandidateEvaluator:
         return self._structures[structure]
 
     def _build_and_measure(self, setting: Setting) -> _Evaluation:
-        if self.seconds_left_after(setting) < self.reserved_seconds + setting.learned * self.learning_seconds:
+        reserved = self.reserved_seconds + setting.learned * self.learning_seconds
+        if any(each.candidate.setting.structure != Structure() for each in self._evaluations):
+            reserved += self.reserved_for_tuning
+        if self.seconds_left_after(setting) < reserved:
             raise OutOfTime
         started = self.clock.spent
         calibrated = self.calibrated(setting)

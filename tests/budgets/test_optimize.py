@@ -130,6 +130,14 @@ def test_a_tuned_model_never_sees_what_judges_it_and_moves_with_its_recipe(tmp_p
     assert rebuilt(moved, CALIB, "model.tflite") == (moved / "model.tflite").read_bytes()
 
 
+def test_no_time_is_kept_for_fine_tuning_until_there_is_a_model_to_tune(tmp_path, monkeypatch):
+    monkeypatch.setattr("edgekit.jobs.optimize._LONG_TUNING_SHARE", 1)
+    monkeypatch.setattr(CoordinateSearch, "fine_tune_best", lambda *_: None)
+    options = {"max_size": 45_000, "train": CALIB[:60], "fast": True, "time": "1h"}
+    report = edgekit.optimize(model(), CALIB[:60], tmp_path, "tflite", **options)
+    assert [each.setting.structure != Structure() for each in report.trade_off.candidates] == [False, False, True]
+
+
 def test_a_class_that_only_the_training_data_has_is_not_lost_unseen(tmp_path, monkeypatch):
     compress = Restructurer._compressed
 

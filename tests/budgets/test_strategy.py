@@ -77,10 +77,12 @@ def test_nothing_is_pruned_where_fewer_bits_lose_next_to_nothing():
         assert any(each.setting.structure != Structure() for each in search.candidates) == prunes
 
 
-def test_the_error_decides_between_misses_whose_drops_cannot_be_told_apart():
-    def miss(error, drop):
-        return Candidate(setting=Setting(), size_bytes=1, error=error, drop=drop, drop_spread=1)
+def test_the_error_decides_between_misses_that_cannot_be_told_apart():
+    def miss(error, drop, ms=1):
+        return Candidate(setting=Setting(), size_bytes=1, latency_ms=ms, error=error, drop=drop, drop_spread=1)
 
+    too_slow = [miss(0.4, 2, ms=2), miss(0.2, 2, ms=2.01), miss(0.1, 2, ms=2.2)]
+    assert Budget(3, latency_ms=2).best(too_slow, "accuracy").error == 0.2
     assert Budget(3).best([miss(0.15, 4.5), miss(0.13, 5), miss(0.1, 6)], "accuracy").error == 0.13
 
 
