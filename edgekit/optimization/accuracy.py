@@ -5,7 +5,7 @@ from statistics import fmean
 
 import numpy as np
 
-from edgekit.optimization.drop import expected_drop
+from edgekit.optimization.drop import expected_drop, softened_kl
 from edgekit.optimization.inputs import SearchInputs, ValidationSplit, reference_by_position
 from edgekit.pipeline.compare import compare
 from edgekit.pipeline.file_model import Recorder, Runner
@@ -34,8 +34,11 @@ def measure_on_split(inputs: SearchInputs, setting: Setting, path: Path, split: 
         runs: dict[str, Runner] = {path.name: recorder if gives_scores else run}
         compared = compare(runs, samples, reference, outputs=inputs.outputs, task=prepared.captured.file_task)
     accuracy = compared.files[path.name]
+    scores = np.nan_to_num(np.concatenate([outputs[0] for outputs in recorder.outputs])) if gives_scores else None
 
-    if inputs.is_classifier:
+    if scores is not None and inputs.is_saturated_on(split):
+        error = softened_kl(split.scores, scores)
+    elif inputs.is_classifier:
         error = accuracy.kl or 0
     elif accuracy.estimated_drop is not None:
         error = accuracy.estimated_drop
@@ -45,8 +48,7 @@ def measure_on_split(inputs: SearchInputs, setting: Setting, path: Path, split: 
     drop, standard_error = None, 0.0
     if prepared.metric:
         drop = metric_drop(prepared, path)
-    elif gives_scores:
-        scores = np.nan_to_num(np.concatenate([outputs[0] for outputs in recorder.outputs]))
+    elif scores is not None:
         drop, standard_error = expected_drop(split.scores, scores, samples.labels, len(prepared.splits.test))
     elif accuracy.drop is not None:
         drop, standard_error = accuracy.drop, accuracy.drop_standard_error

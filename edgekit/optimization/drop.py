@@ -4,28 +4,31 @@ Counting changed answers is too noisy to steer by: fifty samples have about thre
 steadier. So they are resampled: the error that each sample has in its five likeliest classes is added to every other
 sample's five likeliest scores, and the answers that change are counted over all those pairs. Without labels, a
 changed answer costs the float model's probability of its own answer less that of the new one.
+
+A model is far surer of the samples that it was trained on than of new ones, while a file's errors are as large on both.
+So where its scores are saturated, they are also scaled down, to stand for samples at every distance from a boundary.
 """
 
 import math
 
 import numpy as np
 
-from edgekit.tasks.outputs import are_probabilities, log_probabilities
+from edgekit.tasks.outputs import are_probabilities, is_saturated, log_probabilities
 
 _TOP_CLASSES = 5
 _MAX_RESAMPLED_ERRORS = 200
 """Bounds the work, which is their number times the samples'."""
 _LABELS_TO_COUNT = 300
 """A heuristic: with this many labelled samples, counting is steady enough."""
+_SATURATED_TEMPERATURE = 3
+"""A heuristic: without it, the one or two least certain samples make up nearly all of the KL."""
 
 
 def expected_drop(
     reference: np.ndarray, scores: np.ndarray, labels: np.ndarray | None, test_samples: int
 ) -> tuple[float, float]:
     """Return the drop in points, and the standard error with which `test_samples` like these will measure it."""
-    given_as_probabilities = are_probabilities(reference)
-    before = log_probabilities(reference.reshape(len(reference), -1).astype(float), given_as_probabilities)
-    after = log_probabilities(scores.reshape(len(scores), -1).astype(float), given_as_probabilities)
+    before, after = _log_probabilities(reference, scores)
     if labels is not None and len(labels) >= _LABELS_TO_COUNT:
         changes = (before.argmax(1) == labels).astype(float) - (after.argmax(1) == labels)
         standard_error = float(changes.std()) * math.sqrt(1 / test_samples + 1 / len(labels))
@@ -39,14 +42,41 @@ def expected_drop(
     gain = max(float((before * after).sum() / max((before * before).sum(), 1e-30)), 1e-3)
     errors = (after / gain - before)[:_MAX_RESAMPLED_ERRORS]
 
-    probabilities = np.exp(before - before[:, :1])
-    probabilities /= probabilities.sum(1, keepdims=True)
-    answers = (before[:, None] + errors).argmax(2)  # [sample, error]; 0 is the float model's answer
-    losses = probabilities[:, :1] - np.take_along_axis(probabilities, answers, 1)
-    losses[answer_left_top] = probabilities[answer_left_top, :1]
+    losses, changed = _resample(before[:, None], errors, answer_left_top)
     # A check with labels counts each changed answer as a whole sample or none.
-    variance = losses.var() if labels is None else (answers > 0).mean()
+    variance = losses.var() if labels is None else changed.mean()
+    if is_saturated(reference):
+        losses, _ = _resample(before[:, None] * _margin_factors(losses.shape), errors, answer_left_top)
     return 100 * float(losses.mean()), 100 * math.sqrt(variance / test_samples)
+
+
+def softened_kl(reference: np.ndarray, scores: np.ndarray) -> float:
+    """Return the mean KL divergence at a temperature, which ranks candidates where the scores are saturated."""
+    before, after = (
+        log_probabilities(each / _SATURATED_TEMPERATURE, already_probabilities=False)
+        for each in _log_probabilities(reference, scores)
+    )
+    return float((np.exp(before) * (before - after)).sum(1).mean())
+
+
+def _log_probabilities(reference: np.ndarray, scores: np.ndarray) -> list[np.ndarray]:
+    given_as_probabilities = are_probabilities(reference)
+    return [log_probabilities(x.reshape(len(x), -1).astype(float), given_as_probabilities) for x in (reference, scores)]
+
+
+def _resample(scores: np.ndarray, errors: np.ndarray, answer_left_top: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return each pair's loss and whether its answer changed, as [sample, error]. `scores` start with the largest."""
+    probabilities = np.exp(scores - scores[..., :1])
+    probabilities /= probabilities.sum(2, keepdims=True)
+    answers = (scores + errors).argmax(2)
+    kept = np.take_along_axis(probabilities, answers[..., None], 2)[..., 0]
+    return probabilities[..., 0] - kept * ~answer_left_top[:, None], answers > 0
+
+
+def _margin_factors(shape: tuple[int, ...]) -> np.ndarray:
+    """A heuristic: their density grows linearly from 0 to 1, as most new samples are easy ones too."""
+    quantiles = (np.arange(math.prod(shape)) + 0.5) / math.prod(shape)
+    return np.sqrt(np.random.default_rng(0).permutation(quantiles)).reshape(*shape, 1)
 
 
 def _centred(rows: np.ndarray) -> np.ndarray:

@@ -7,7 +7,6 @@ from edgekit.pipeline.build import Built
 from edgekit.pipeline.verify import verify
 from edgekit.results.report import Report
 from edgekit.results.tradeoff import Structure, TradeOff
-from edgekit.tasks.outputs import is_saturated
 from edgekit.tasks.verdict import DEFAULT_MAX_DROP
 
 
@@ -23,7 +22,8 @@ def verify_chosen(inputs: SearchInputs, trade_off: TradeOff, built: Built) -> Re
         restructured=setting.structure != Structure(),
     )
     report = report.model_copy(update={"trade_off": trade_off})
-    report = report.with_findings(_failures_on_training_samples(inputs, trade_off, built), _saturation_notes(inputs))
+    if inputs.prepared.val is None:
+        report = report.with_findings(_validation_failures(inputs, trade_off, built), _saturation_notes(inputs))
     report = with_size_check(report, trade_off.max_size_bytes)
     report = with_latency_check(report, built.path, inputs.prepared.device, trade_off.max_latency_ms)
     if report.ok:
@@ -40,25 +40,30 @@ def verify_chosen(inputs: SearchInputs, trade_off: TradeOff, built: Built) -> Re
     return report.with_findings([f"this is the nearest of {len(trade_off.candidates)} candidates: {setting}"], advice)
 
 
-def _failures_on_training_samples(inputs: SearchInputs, trade_off: TradeOff, built: Built) -> list[str]:
-    """These samples took part in the choice, so they can fail a file, but give none of the report's figures."""
-    split = inputs.training_validation
-    if split is None or inputs.prepared.val is not None:
-        return []
-    measured = measure_on_split(inputs, trade_off.candidates[trade_off.chosen].setting, built.path, split)
+def _validation_failures(inputs: SearchInputs, trade_off: TradeOff, built: Built) -> list[str]:
+    """Check what the test split cannot show. These samples took part in the choice, so they give no reported figure."""
+    splits = {"samples that were held out of --train": inputs.training_validation}
+    if inputs.is_saturated_on(inputs.validation):
+        splits["samples of --calib"] = inputs.validation
+    setting = trade_off.candidates[trade_off.chosen].setting
     max_drop = DEFAULT_MAX_DROP if trade_off.max_drop is None else trade_off.max_drop
-    failures = [*measured.faults]
-    if measured.drop is not None and measured.drop > max_drop:
-        failures.append(
-            f"{built.path.name}: the expected drop is {measured.drop:.1f} points, more than the {max_drop:g} allowed"
-        )
-    return [f"{each}, on {len(split.at(None))} samples that were held out of --train" for each in failures]
+    failures = []
+    for name, split in splits.items():
+        if split is None:
+            continue
+        measured = measure_on_split(inputs, setting, built.path, split)
+        found = [*measured.faults]
+        if measured.drop is not None and measured.drop > max_drop:
+            drop = f"the expected drop is {measured.drop:.1f} points, more than the {max_drop:g} allowed"
+            found.append(f"{built.path.name}: {drop}")
+        failures += [f"{each}, on {len(split.at(None))} {name}" for each in found]
+    return failures
 
 
 def _saturation_notes(inputs: SearchInputs) -> list[str]:
-    if inputs.prepared.val is not None or not (inputs.is_classifier and is_saturated(inputs.validation.scores)):
+    if not inputs.is_saturated_on(inputs.validation):
         return []
     return [
-        f"{inputs.prepared.model.name} is sure of nearly all of --calib. If it was trained on those samples, new ones "
-        "will lose more than they do: give --val"
+        f"{inputs.prepared.model.name} is sure of nearly all of --calib. If it was trained on those samples, go by the "
+        "chosen candidate's expected drop, which allows for harder ones, or give --val"
     ]

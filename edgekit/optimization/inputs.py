@@ -18,6 +18,7 @@ from edgekit.pipeline.datasets import open_calibration_data
 from edgekit.pipeline.prepare import Prepared, open_test_data
 from edgekit.pipeline.source_model import SourceModel
 from edgekit.pipeline.splits import Splits, split_samples
+from edgekit.tasks.outputs import is_saturated
 from edgekit.training.self_distillation import resize_images
 
 Side = int | None
@@ -83,6 +84,9 @@ class SearchInputs:
     @property
     def validation_splits(self) -> list[ValidationSplit]:
         return [self.validation, *filter(None, [self.training_validation])]
+
+    def is_saturated_on(self, split: ValidationSplit) -> bool:
+        return self.is_classifier and is_saturated(split.scores)
 
     def _resized(self, data: IndexedData, side: Side) -> IndexedData:
         """Scale the images as fine-tuning does, after they were cropped for the model's own size."""

@@ -13,6 +13,7 @@ import edgekit
 from edgekit.cli import create_app
 from edgekit.data import Preprocessing, open_data
 from edgekit.optimization import evaluator
+from edgekit.optimization.budget import Budget
 from edgekit.optimization.inputs import SearchInputs
 from edgekit.optimization.restructuring import Restructurer
 from edgekit.optimization.space import SearchSpace
@@ -80,6 +81,7 @@ def rebuilt(out, calib, name):
 def test_a_size_is_met_after_a_kill_and_the_recipe_rebuilds_the_file(tmp_path, monkeypatch):
     out, before = tmp_path / "out", copy.deepcopy(model().state_dict())
     options = {"max_size": "50kB", "max_drop": 5}
+    monkeypatch.setattr(Budget, "loses_negligibly", lambda *_: False)  # so that the search outlasts both stops
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         first = stop_after(patch, 2, KeyboardInterrupt)
         edgekit.optimize(model(), CALIB, out, **options)

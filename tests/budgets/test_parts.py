@@ -73,6 +73,18 @@ def test_the_expected_drop_is_the_reported_one_with_less_noise():
     assert spread.mean() == pytest.approx(counted.std(), rel=0.25)
 
 
+def test_samples_that_were_trained_on_do_not_hide_the_drop():
+    random = np.random.default_rng(0)
+    new = 3 * random.standard_normal((2000, 5))
+    trained_on = new + 5 * (new == new.max(1, keepdims=True))
+    noise = random.standard_normal(new.shape)
+    assert (trained_on.argmax(1) != (trained_on + noise).argmax(1)).mean() < 0.001
+
+    drop_on_new = expected_drop(new, new + noise, None, 50)[0]
+    assert drop_on_new / 4 < expected_drop(trained_on, trained_on + noise, None, 50)[0] < drop_on_new
+    assert expected_drop(trained_on, trained_on + 0.05 * noise, None, 50)[0] < 0.05
+
+
 def test_a_collapse_is_expected_to_drop_and_enough_labels_are_counted():
     random = np.random.default_rng(0)
     reference = 8 * random.standard_normal((400, 100))
