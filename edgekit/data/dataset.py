@@ -201,6 +201,7 @@ class IndexedData(Data):
         self._names = names
         self._rows = np.arange(self.count)
         self._starts: np.ndarray | None = None
+        self._fingerprints: dict[int, bytes] = {}  # by row, and shared with every view
 
     @property
     def labels(self) -> np.ndarray | None:
@@ -246,6 +247,14 @@ class IndexedData(Data):
 
     def raw_batches(self, size: int) -> Iterator[Batch]:
         return (self.take(rows, raw=True) for rows in self._batch_slices(size))
+
+    def fingerprints(self) -> list[bytes]:
+        """Return a hash of each sample's inputs. A sample is read for this only once, whichever view asks."""
+        rows = self._rows.tolist()
+        unread = self[np.flatnonzero([row not in self._fingerprints for row in rows])]
+        if len(unread):
+            self._fingerprints.update(zip(unread._rows.tolist(), Data.fingerprints(unread), strict=True))
+        return [self._fingerprints[row] for row in rows]
 
     def batch_count(self, size: int) -> int:
         return sum(1 for _ in self._batch_slices(size))

@@ -35,7 +35,7 @@ from edgekit.recipe import Recipe
 from edgekit.results.report import Report
 from edgekit.results.tradeoff import Goal, Structure, TradeOff
 from edgekit.runtimes.targets import open_target
-from edgekit.tasks.verdict import DEFAULT_MAX_DROP, check_max_drop
+from edgekit.tasks.verdict import check_max_drop, drop_limit
 
 CHECKPOINT = "optimized.safetensors"
 _TASKS_OF_ANY_SIZE = ("classify", "tag", "embed", "regress")
@@ -71,7 +71,7 @@ def optimize(options: OptimizeOptions) -> Report:
         learning_seconds = 0 if recipe.fast else share * clock.allowed
     recipe = recipe.with_options(learning_time=0)  # only the best candidate is worth that time
     budget = Budget(
-        DEFAULT_MAX_DROP if recipe.max_drop is None else recipe.max_drop,
+        drop_limit(recipe.max_drop),
         quantities.size_bytes(options.budgets.max_size),
         quantities.latency_ms(options.budgets.max_latency),
         recipe.max_ram,
@@ -171,7 +171,7 @@ def _run_search(
 ) -> bool:
     """Return whether the search came to its end in time."""
     allowed_seconds = evaluator.clock.allowed
-    search.fine_tunes = fine_tunes = search.space.restructurable and evaluator.inputs.can_fine_tune
+    search.fine_tunes = fine_tunes = search.space.restructurable and evaluator.inputs.training is not None
     may_learn = search.space.is_strict or budget.size_bytes is not None or goal == "size"
     evaluator.reserved_seconds = may_learn * learning_seconds
 

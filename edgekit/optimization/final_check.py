@@ -7,11 +7,11 @@ from edgekit.pipeline.build import Built
 from edgekit.pipeline.verify import verify
 from edgekit.results.report import Report
 from edgekit.results.tradeoff import Structure, TradeOff
-from edgekit.tasks.verdict import DEFAULT_MAX_DROP
+from edgekit.tasks.verdict import drop_limit
 
 
 def verify_chosen(inputs: SearchInputs, trade_off: TradeOff, built: Built) -> Report:
-    """Judge the file by samples and timings that took no part in the choice."""
+    """Report figures from samples and timings that took no part in the choice, and add the failed checks."""
     setting = trade_off.candidates[trade_off.chosen].setting
     side = setting.structure.side
     report = verify(
@@ -30,7 +30,7 @@ def verify_chosen(inputs: SearchInputs, trade_off: TradeOff, built: Built) -> Re
         return report
 
     advice = []
-    if not inputs.can_fine_tune:
+    if inputs.training is None:
         advice.append("--train DATA lets a pruned model recover")
     limits_activations = trade_off.max_latency_ms or trade_off.max_ram_bytes
     if side is None and limits_activations and inputs.prepared.source.data.holds_images:
@@ -46,7 +46,7 @@ def _validation_failures(inputs: SearchInputs, trade_off: TradeOff, built: Built
     if inputs.is_saturated_on(inputs.validation):
         splits["samples of --calib"] = inputs.validation
     setting = trade_off.candidates[trade_off.chosen].setting
-    max_drop = DEFAULT_MAX_DROP if trade_off.max_drop is None else trade_off.max_drop
+    max_drop = drop_limit(trade_off.max_drop)
     failures = []
     for name, split in splits.items():
         if split is None:

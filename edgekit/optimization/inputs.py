@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 
 import numpy as np
 import torch
@@ -55,7 +55,6 @@ class SearchInputs:
         self.is_classifier = self.outputs.classifies(has_classes) and not prepared.metric
         """One row of numbers for each sample may also be an embedding."""
         self.gives_logits = self.is_classifier and self.outputs.gives_logits(has_classes)
-        self.can_fine_tune = options.fine_tunes
         self._options, self._stack = options, stack
         self._splits: dict[Side, Splits] = {None: prepared.splits}
         # What is wrong with the training data must show before the first candidate.
@@ -64,7 +63,8 @@ class SearchInputs:
         """That of the calibration samples."""
         self.training_validation = None
         if self.training and self.training.held_out:
-            self.training_validation = ValidationSplit(prepared.model, partial(self._resized, self.training.held_out))
+            at_side = cache(partial(self._resized, self.training.held_out))
+            self.training_validation = ValidationSplit(prepared.model, at_side)
 
     def model(self, side: Side) -> SourceModel:
         model = self.prepared.model

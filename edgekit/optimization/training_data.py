@@ -37,32 +37,32 @@ def open_training_data(
         data.check_shapes(prepared.source.data.sample_shapes)
         return data
 
+    judges = [prepared.splits.test, prepared.splits.validation]
+    if isinstance(prepared.val, IndexedData):
+        judges.append(prepared.val)
     parts, held_out = [], None
     if options.train is not None:
         parts.append(opened(options.train, "strict" if is_classifier else "ignored"))
-        held_out = _hold_out(parts[0], prepared)
+        held_out = _hold_out(parts[0], prepared, barred=[*judges, prepared.splits.calibration])
+    if held_out is not None:
+        judges.append(held_out)
     if options.unlabelled is not None:
         parts.append(opened(options.unlabelled, "ignored"))
 
-    judges = [prepared.splits.test, prepared.splits.validation, prepared.val, held_out]
-    barred = [data for data in judges if isinstance(data, IndexedData)]
-    first, *others = without_copies([*parts, prepared.splits.calibration], barred)
+    first, *others = without_copies([*parts, prepared.splits.calibration], judges)
     if len(first) < 2:
         raise InputError(f"{first.source} has nothing to train on but the validation and test samples")
     return TrainingData(Mixture.of(first, others), held_out)
 
 
-def _hold_out(train: IndexedData, prepared: Prepared) -> IndexedData | None:
+def _hold_out(train: IndexedData, prepared: Prepared, barred: list[IndexedData]) -> IndexedData | None:
     """Return a validation split of `train`, unless that of `--calib` stands for it or a metric judges."""
-    if prepared.metric or _has_every_class(prepared.splits.validation, train):
+    validation = prepared.splits.validation
+    if prepared.metric or _has_every_class(validation, train):
         return None
-    fingerprints = train.fingerprints()
-    in_validation = set(prepared.splits.validation.fingerprints())
-    share = min(len(train) // HELD_OUT_DIVISOR, prepared.recipe.held_back or len(train))
-    size = share - len(in_validation.intersection(fingerprints))
-
-    used = in_validation.union(prepared.splits.calibration.fingerprints(), prepared.splits.test.fingerprints())
-    unused = train[np.flatnonzero([fingerprint not in used for fingerprint in fingerprints])]
+    wanted = min(len(train) // HELD_OUT_DIVISOR, prepared.recipe.held_back or len(train))
+    size = wanted - len({*validation.fingerprints()} & {*train.fingerprints()})
+    (unused,) = without_copies([train], barred)
     if not MIN_DISTINCT_SAMPLES <= size < len(unused):
         return None
     _, held_out = next(splits(unused, "holdout", rounds=1, share=size / len(unused), seed=prepared.recipe.seed))

@@ -51,6 +51,10 @@ def check_max_drop(max_drop: float | None) -> None:
         raise InputError(f"--max-drop is in points of the task's metric, from 0 to 100, not {max_drop}")
 
 
+def drop_limit(max_drop: float | None) -> float:
+    return DEFAULT_MAX_DROP if max_drop is None else max_drop
+
+
 def failed_checks(
     accuracy: Accuracy, outputs: Outputs | None, max_drop: float | None = None, *, predictions_only: bool = False
 ) -> list[str]:
@@ -59,21 +63,21 @@ def failed_checks(
     `predictions_only` skips the checks of each output. It is for a model that was pruned or retrained, which may
     reach the same answers by other values.
     """
-    drop_limit = DEFAULT_MAX_DROP if max_drop is None else max_drop
+    limit = drop_limit(max_drop)
     failures = list(accuracy.problems)
-    if outputs is not None and drop_limit < ACCEPT_ANY_LOSS_DROP:
+    if outputs is not None and limit < ACCEPT_ANY_LOSS_DROP:
         failures += _check_sample_count(accuracy)
         collapse = _check_collapse(accuracy) if outputs.row else []
         failures += collapse
         if not collapse and not predictions_only:
             failures += _check_outputs(accuracy, _min_snr_db(outputs, has_max_drop=max_drop is not None))
-            failures += _check_disagreement(accuracy, max(drop_limit, DEFAULT_MAX_DROP))
+            failures += _check_disagreement(accuracy, max(limit, DEFAULT_MAX_DROP))
         if max_drop is not None and not has_drop(accuracy, outputs):
             failures.append(f"a drop of at most {max_drop:g} points cannot be measured, as {_why_no_drop(accuracy)}")
     has_only_estimate = accuracy.estimated_drop is not None and accuracy.drop_is_estimate
     if has_only_estimate and max_drop is None and not predictions_only:
         return failures  # on few samples one changed answer would fail it, so the check of disagreement decides
-    return failures + _check_drop(accuracy, drop_limit)
+    return failures + _check_drop(accuracy, limit)
 
 
 def failed_checks_on_noise(accuracy: Accuracy, max_drop: float | None) -> list[str]:

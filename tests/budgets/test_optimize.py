@@ -169,6 +169,17 @@ def test_no_more_is_held_out_where_the_calibration_samples_stand_for_the_trainin
     assert seen[0].training.held_out is None
 
 
+def test_samples_of_val_choose_nothing_even_if_the_training_data_has_them(tmp_path, monkeypatch):
+    seen = spy_on_inputs(monkeypatch)
+    stop_after(monkeypatch, 0, KeyboardInterrupt)
+    with pytest.raises(KeyboardInterrupt):
+        edgekit.optimize(model(), CALIB, tmp_path, max_size=45_000, train=X[1000:], val=VAL)
+    training = seen[0].training
+    assert len(training.held_out) == len(X[1000:]) // 5
+    assert not set(training.held_out.fingerprints()) & set(open_data(VAL).fingerprints())
+    assert training.mixture.distinct_samples == 400 - len(training.held_out) + len(seen[0].splits(None).calibration)
+
+
 def test_held_out_training_samples_are_judged_at_each_input_size(tmp_path, monkeypatch):
     seen = spy_on_inputs(monkeypatch)
     stop_after(monkeypatch, 0, KeyboardInterrupt)

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 from edgekit import InputError
-from edgekit.data import Preprocessing, open_data, spool
+from edgekit.data import Batch, IndexedData, Preprocessing, open_data, spool
 
 X = np.random.default_rng(0).normal(size=(10, 3)).astype(np.float32)
 Y = np.arange(10) % 4
@@ -156,3 +156,19 @@ def test_spool_decodes_only_the_chosen_images(tmp_path, monkeypatch):
     with spool(open_data(tmp_path, Preprocessing.unit_range(1, 6, 5)), 3) as sample:
         assert sorted(sample.take(slice(None)).names) == sorted(opened)
     assert len(opened) == 3
+
+
+def test_views_hash_each_sample_once_and_keep_their_own_order():
+    read = []
+
+    class Counted:
+        shape, dtype = X.shape, X.dtype
+
+        def __getitem__(self, rows):
+            read.extend(rows.tolist())
+            return X[rows]
+
+    data, expected = IndexedData("counted", [Counted()]), Batch((X,), None, []).fingerprints()
+    assert data[[7, 2]].fingerprints() == [expected[7], expected[2]]
+    assert data.fingerprints() == expected and data[::-1].fingerprints() == expected[::-1]
+    assert sorted(read) == [*range(10)]
