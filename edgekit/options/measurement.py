@@ -12,6 +12,7 @@ from edgekit.options.shared import (
     InputShapes,
     Labels,
     Names,
+    SampleRate,
     Shapes,
     TargetName,
     TaskOptions,
@@ -44,6 +45,7 @@ class ValidateOptions:
     outputs: Annotated[
         Names | None, Option("Where to cut the reference.", str, "NAME,...", shown_default="as the files were cut")
     ] = None
+    sample_rate: SampleRate = None
     out: ReportFolder = None
     images: ImageOptions
     task_options: TaskOptions

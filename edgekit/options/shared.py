@@ -50,6 +50,9 @@ AcceleratorName = Annotated[
     ),
 ]
 RecipeFile = Annotated["PathLike | Recipe | None", Option("A TOML recipe. Options given here override it.", Path)]
+SampleRate = Annotated[
+    int | None, Option("The hertz that the model takes. Sound is resampled to it.", shown_default="the files'")
+]
 TargetName = Annotated[str, Option("Where files run: local, ssh://HOST, adb://SERIAL[?delegate=gpu] or qemu:CPU.")]
 Timeout = Annotated[float | None, Option("Seconds that the target may take over one request.")]
 Val = Annotated[Any, data_option("Samples to report on. They steer no choice.")]
@@ -128,9 +131,7 @@ class StreamOptions:
         Names | Mapping[str, str] | None,
         Option("An input, and the output that it takes on the next call. Give one for each.", list[str], "IN=OUT"),
     ] = None
-    sample_rate: Annotated[
-        int | None, Option("The hertz that the model takes. Sound is resampled to it.", shown_default="the files'")
-    ] = None
+    sample_rate: SampleRate = None
     hop: Annotated[
         int | None, Option("The samples from one window of sound to the next.", shown_default="the input's length")
     ] = None

@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 
 from edgekit.data import Preprocessing, open_data, read_labels
-from edgekit.data.audio import common_rate, holds_sounds
+from edgekit.data.audio import holds_sounds
 from edgekit.data.decode import is_image_shape
 from edgekit.data.labels import LabelUse
 from edgekit.errors import InputError
 from edgekit.files import PathLike
-from edgekit.manifest import Interface, Manifest, TaskSpec
+from edgekit.manifest import Audio, Interface, Manifest, TaskSpec
 from edgekit.options.measurement import ValidateOptions
 from edgekit.options.shared import ImageOptions
-from edgekit.pipeline.audio_settings import audio_settings
+from edgekit.pipeline.audio_settings import DEFAULT_RATE, audio_settings, chosen_rate
 from edgekit.pipeline.file_model import Runner, answer_ports, input_ports, predict_file
 from edgekit.pipeline.files import foreign_metadata
 from edgekit.pipeline.images import changes_preprocessing, guessed_preprocessing, with_image_options
@@ -76,20 +76,27 @@ def describe_files(
     else:
         preprocessing = stated.preprocessing or (reference.preprocessing if reference else None)
     preprocessing = _with_options(preprocessing, options.images, request, first.inputs[0].shape[1:])
-    return FileInterface(
-        labels, preprocessing, agreed(manifests, "task"), request.or_else(stated.task), _inputs(manifests, options.data)
-    )
+    inputs = _inputs(manifests, options.data, options.sample_rate)
+    return FileInterface(labels, preprocessing, agreed(manifests, "task"), request.or_else(stated.task), inputs)
 
 
-def _inputs(manifests: Mapping[str, Manifest], data: Any) -> Interface | list[str]:
+def _inputs(manifests: Mapping[str, Manifest], data: Any, sample_rate: int | None) -> Interface | list[str]:
     interface = next(iter(manifests.values())).interface
     if any(manifest.state != interface.state for manifest in manifests.values()):
         raise InputError("the files differ in their state: validate them one at a time")
     if holds_sounds(data):
-        interface.audio = agreed(manifests, "audio") or audio_settings(interface, common_rate(data), None, None)
+        interface.audio = _audio(agreed(manifests, "audio"), interface, data, sample_rate)
     elif interface.is_batch_first:
         return [port.name for port in interface.inputs]
     return interface
+
+
+def _audio(stored: Audio | None, interface: Interface, sounds: Any, sample_rate: int | None) -> Audio | None:
+    if stored is None:
+        return audio_settings(interface, chosen_rate(sample_rate, sounds, {}) or DEFAULT_RATE, None, None)
+    if sample_rate not in (None, stored.rate):
+        raise InputError(f"the files were made for {stored.rate} Hz, not the {sample_rate} of --sample-rate")
+    return stored
 
 
 def _with_options(

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 from edgekit import InputError
-from edgekit.data import Batch, IndexedData, Preprocessing, open_data, spool
+from edgekit.data import IndexedData, Preprocessing, open_data, spool
 
 X = np.random.default_rng(0).normal(size=(10, 3)).astype(np.float32)
 Y = np.arange(10) % 4
@@ -168,7 +168,7 @@ def test_views_hash_each_sample_once_and_keep_their_own_order():
             read.extend(rows.tolist())
             return X[rows]
 
-    data, expected = IndexedData("counted", [Counted()]), Batch((X,), None, []).fingerprints()
+    data, expected = IndexedData("counted", [Counted()]), open_data(X).take(slice(None)).fingerprints()
     assert data[[7, 2]].fingerprints() == [expected[7], expected[2]]
     assert data.fingerprints() == expected and data[::-1].fingerprints() == expected[::-1]
     assert sorted(read) == [*range(10)]

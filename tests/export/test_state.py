@@ -206,6 +206,20 @@ def test_an_open_length_takes_each_file_whole(tmp_path):
     assert shapes.tolist() == [[1, 100], [1, 300], [1, 1000], [1, 300]]
 
 
+def test_a_file_that_stores_no_rate_is_validated_at_the_given_one(tmp_path):
+    model, sounds = Lambda(lambda m, x: x.mean(1, keepdim=True)), tmp_path / "recorded.wav"
+    soundfile.write(sounds, noise(4800) / 9, 48000)
+    edgekit.export(model, noise(8, 100), tmp_path / "bare", "onnx", precision="float32")
+    with pytest.raises(InputError, match="48000 Hz, but most speech models take 16000"):
+        edgekit.validate(tmp_path / "bare", sounds, model)
+    assert edgekit.validate(tmp_path / "bare", sounds, model, sample_rate=RATE).files[0].accuracy.samples == 8
+
+    options = {"precision": "float32", "input_shape": "100", "sample_rate": RATE}
+    edgekit.export(model, sounds, tmp_path / "stated", "onnx", **options)
+    with pytest.raises(InputError, match="made for 8000 Hz, not the 16000 of --sample-rate"):
+        edgekit.validate(tmp_path / "stated", sounds, model, sample_rate=16000)
+
+
 def test_bad_sound_names_its_cause(tmp_path):
     model = Lambda(lambda m, x: x.mean(1, keepdim=True))
     for rate in (8000, 16000):
