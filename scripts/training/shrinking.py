@@ -30,6 +30,8 @@ SHRINKING = DocTable(
     text_columns=3,
 )
 GOALS = {"size": "A quarter of the size", "latency": "Half the latency"}
+FIRST_SEED = 3
+"""`optimize` was developed on the models of the earlier ones."""
 
 
 def prepare(options: argparse.Namespace, seed: int) -> None:
@@ -53,7 +55,8 @@ def optimize(options: argparse.Namespace, goal: str, seed: int) -> None:
     if goal == "size":
         budget = ["--max-size", int8.stat().st_size // 4]
     else:
-        half_ms = edgekit.profile(int8).files[0].profile.median_ms / 2
+        # A slow moment of the machine would loosen the budget.
+        half_ms = edgekit.profile(int8, seconds=20, scaling=False).files[0].profile.quietest_ms / 2
         budget = ["--max-latency", f"{half_ms:.3f}ms", "--min-input-size", 128]
     data = ["--calib", folder / "train", "--train", folder / "train", "--unlabelled", folder / "unlabelled"]
     command = [
@@ -104,8 +107,9 @@ def main() -> None:
     parser.add_argument("--time", default="9m", help="for each run of optimize")
     parser.add_argument("--goals", nargs="+", choices=GOALS, default=[*GOALS])
     options = parser.parse_args()
-    run_all(partial(prepare, options), [(seed,) for seed in range(options.seeds)], options.jobs)
-    cases = [(goal, seed) for goal in options.goals for seed in range(options.seeds)]
+    seeds = range(FIRST_SEED, FIRST_SEED + options.seeds)
+    run_all(partial(prepare, options), [(seed,) for seed in seeds], options.jobs)
+    cases = [(goal, seed) for goal in options.goals for seed in seeds]
     run_all(partial(optimize, options), cases, options.jobs)
     SHRINKING.publish([row_of(options, *case) for case in cases], options.write)
 
