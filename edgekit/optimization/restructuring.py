@@ -6,7 +6,7 @@ from pathlib import Path
 from torch import nn
 
 from edgekit.budgets.journal import Journal
-from edgekit.compress.calibration import CalibrationSamples
+from edgekit.compress.calibration import MAX_SAMPLES, CalibrationSamples
 from edgekit.compress.stepwise import Compression, FineTuning, Methods
 from edgekit.errors import InputError
 from edgekit.manifest import COMPILED_FORMATS
@@ -25,7 +25,7 @@ from edgekit.training.snapshot import Snapshots
 
 _MAX_VALIDATION_SAMPLES = 100
 """A heuristic: they are run at every record of a fine-tuning."""
-_SCORING_SAMPLES = 128
+_SCORING_SAMPLES_PER_SOURCE = 128
 """A heuristic: half of `prune`'s, as every candidate pays for them."""
 _MIN_TIMED_SECONDS = 2
 """Minutes of training are planned by this, and with photos two steps would mostly time the setup."""
@@ -84,11 +84,15 @@ class Restructurer:
         return compression.module
 
     def _scoring_samples(self, module: nn.Module, side: Side) -> CalibrationSamples:
-        """Half are training samples, or the channels of a class that calibration lacks would seem free to remove."""
-        parts, training = [self.inputs.splits(side).calibration], self.inputs.training
-        if training and training.mixture.samples.data.preprocessing == parts[0].preprocessing:  # not so at another size
-            parts.append(training.mixture.samples.data)
-        return CalibrationSamples.of_parts(module, parts, _SCORING_SAMPLES, self.inputs.prepared.recipe.seed)
+        """Draw alike from each source of training samples, which include the calibration ones.
+
+        The channels of a class that calibration lacks would seem free to remove, and a refit to few samples overfits.
+        """
+        calibration, training = self.inputs.splits(side).calibration, self.inputs.training
+        sources = training.mixture.sources if training else []
+        at_this_size = [data for data in sources if data.preprocessing == calibration.preprocessing] or [calibration]
+        count = min(_SCORING_SAMPLES_PER_SOURCE * len(at_this_size), MAX_SAMPLES)
+        return CalibrationSamples.of_parts(module, at_this_size, count, self.inputs.prepared.recipe.seed)
 
     def _methods(self, structure: Structure) -> Methods:
         pattern = "1x4" if self.inputs.prepared.recipe.to[0] in COMPILED_FORMATS else "unstructured"

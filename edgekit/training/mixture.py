@@ -14,14 +14,19 @@ _MAX_OTHERS_PER_OWN, _MAX_REPEATS = 2, 10
 @dataclass(frozen=True)
 class Mixture:
     samples: Samples
-    distinct_samples: int
+    sources: Sequence[IndexedData]
+    """Each once, with the task's own first. None is empty."""
 
     @classmethod
     def of(cls, own: IndexedData, others: Sequence[IndexedData]) -> Self:
-        other_count = sum(map(len, others))
-        repeats = min(max(round(other_count / _MAX_OTHERS_PER_OWN / len(own)), 1), _MAX_REPEATS)
-        parts = [Samples(own)] * repeats + [Samples(data) for data in others if len(data)]
-        return cls(JoinedSamples(parts) if len(parts) > 1 else parts[0], len(own) + other_count)
+        others = [data for data in others if len(data)]
+        repeats = min(max(round(sum(map(len, others)) / _MAX_OTHERS_PER_OWN / len(own)), 1), _MAX_REPEATS)
+        parts = [Samples(own)] * repeats + [Samples(data) for data in others]
+        return cls(JoinedSamples(parts) if len(parts) > 1 else parts[0], [own, *others])
+
+    @property
+    def distinct_samples(self) -> int:
+        return sum(map(len, self.sources))
 
 
 def without_copies(parts: Sequence[IndexedData], barred: Sequence[IndexedData]) -> list[IndexedData]:

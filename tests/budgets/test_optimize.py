@@ -132,6 +132,21 @@ def test_a_tuned_model_never_sees_what_judges_it_and_moves_with_its_recipe(tmp_p
     assert rebuilt(moved, CALIB, "model.tflite") == (moved / "model.tflite").read_bytes()
 
 
+def test_unlabelled_samples_score_what_to_prune_and_none_counts_twice(tmp_path, monkeypatch):
+    scored, choose = [], Restructurer._scoring_samples
+
+    def stopping(self, module, side):
+        scored.extend(choose(self, module, side).batches(1))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Restructurer, "_scoring_samples", stopping)
+    with pytest.raises(KeyboardInterrupt):
+        edgekit.optimize(model(), X[:50], tmp_path, "tflite", max_size=45_000, train=X[:50], unlabelled=X[50:600])
+    row_of = {sample.tobytes(): row for row, sample in enumerate(X)}
+    rows = [row_of[sample.numpy().tobytes()] for (sample,) in scored]
+    assert len(set(rows)) == len(rows) == 30 + 128 and sum(row < 50 for row in rows) == 30
+
+
 def test_no_time_is_kept_for_fine_tuning_until_there_is_a_model_to_tune(tmp_path, monkeypatch):
     monkeypatch.setattr("edgekit.jobs.optimize._LONG_TUNING_SHARE", 1)
     monkeypatch.setattr(CoordinateSearch, "fine_tune_best", lambda *_: None)
