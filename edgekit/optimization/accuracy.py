@@ -15,9 +15,11 @@ from edgekit.results.tradeoff import Candidate, Setting, Structure
 
 def measure_accuracy(inputs: SearchInputs, setting: Setting, path: Path) -> Candidate:
     """Return the candidate with its size, its mean error, its worst expected drop and its failed checks."""
-    measured = [measure_on_split(inputs, setting, path, split) for split in inputs.validation_splits]
-    worst = max(measured, key=lambda each: each.drop or 0)
-    faults = dict.fromkeys(fault for each in measured for fault in each.faults)
+    splits = inputs.validation_splits
+    measured = [measure_on_split(inputs, setting, path, split) for split in splits]
+    judged = [each for each, split in zip(measured, splits, strict=True) if not split.only_ranks]
+    worst = max(judged, key=lambda each: each.drop or 0)
+    faults = dict.fromkeys(fault for each in judged for fault in each.faults)
     return worst.model_copy(update={"error": fmean(each.error for each in measured), "faults": [*faults]})
 
 
@@ -36,7 +38,8 @@ def measure_on_split(inputs: SearchInputs, setting: Setting, path: Path, split: 
     accuracy = compared.files[path.name]
     scores = np.nan_to_num(np.concatenate([outputs[0] for outputs in recorder.outputs])) if gives_scores else None
 
-    if scores is not None and inputs.is_saturated_on(split):
+    # A split that only ranks stands beside a saturated one, and their errors are averaged, so they need one scale.
+    if scores is not None and (split.only_ranks or inputs.is_saturated_on(split)):
         error = softened_kl(split.scores, scores)
     elif inputs.is_classifier:
         error = accuracy.kl or 0

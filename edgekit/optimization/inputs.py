@@ -30,6 +30,8 @@ class ValidationSplit:
     model: SourceModel
     at: Callable[[Side], IndexedData]
     """Gives the same samples at every size."""
+    only_ranks: bool = False
+    """Whether they may be unlike the task's samples, and so say nothing of its drop."""
 
     @cached_property
     def scores(self) -> np.ndarray:
@@ -57,14 +59,14 @@ class SearchInputs:
         self.gives_logits = self.is_classifier and self.outputs.gives_logits(has_classes)
         self._options, self._stack = options, stack
         self._splits: dict[Side, Splits] = {None: prepared.splits}
-        # What is wrong with the training data must show before the first candidate.
-        self.training = open_training_data(prepared, options, self.is_classifier, stack) if options.fine_tunes else None
         self.validation = ValidationSplit(prepared.model, lambda side: self.splits(side).validation)
         """That of the calibration samples."""
-        self.training_validation = None
-        if self.training and self.training.held_out:
-            at_side = cache(partial(self._resized, self.training.held_out))
-            self.training_validation = ValidationSplit(prepared.model, at_side)
+        self.training = self.training_validation = self.unlabelled_validation = None
+        if options.fine_tunes:  # what is wrong with the training data must show before the first candidate
+            saturated = self.is_saturated_on(self.validation)
+            self.training = open_training_data(prepared, options, self.is_classifier, saturated, stack)
+            self.training_validation = self._split_of(self.training.held_out)
+            self.unlabelled_validation = self._split_of(self.training.held_out_unlabelled, only_ranks=True)
 
     def model(self, side: Side) -> SourceModel:
         model = self.prepared.model
@@ -83,10 +85,15 @@ class SearchInputs:
 
     @property
     def validation_splits(self) -> list[ValidationSplit]:
-        return [self.validation, *filter(None, [self.training_validation])]
+        return [self.validation, *filter(None, [self.training_validation, self.unlabelled_validation])]
 
     def is_saturated_on(self, split: ValidationSplit) -> bool:
         return self.is_classifier and is_saturated(split.scores)
+
+    def _split_of(self, data: IndexedData | None, only_ranks: bool = False) -> ValidationSplit | None:
+        if data is None:
+            return None
+        return ValidationSplit(self.prepared.model, cache(partial(self._resized, data)), only_ranks)
 
     def _resized(self, data: IndexedData, side: Side) -> IndexedData:
         """Scale the images as fine-tuning does, after they were cropped for the model's own size."""

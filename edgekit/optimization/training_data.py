@@ -1,4 +1,4 @@
-"""The samples that `optimize` fine-tunes on, and those of `--train` that it holds out to judge by."""
+"""The samples that `optimize` fine-tunes on, and those that it holds out of them to judge by."""
 
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -17,16 +17,21 @@ from edgekit.training.estimates import splits
 from edgekit.training.mixture import Mixture, without_copies
 from edgekit.training.samples import open_indexed
 
+_MAX_HELD_OUT_UNLABELLED = 100
+"""A heuristic: enough to rank by, while every candidate is run on them."""
+
 
 @dataclass(frozen=True)
 class TrainingData:
     mixture: Mixture
     held_out: IndexedData | None
     """Without these, a class that `--calib` lacks could be lost unseen."""
+    held_out_unlabelled: IndexedData | None
+    """On the original's own training samples, a fine-tuned model can seem worse than one that it beats on new ones."""
 
 
 def open_training_data(
-    prepared: Prepared, options: OptimizeOptions, is_classifier: bool, stack: ExitStack
+    prepared: Prepared, options: OptimizeOptions, is_classifier: bool, is_saturated: bool, stack: ExitStack
 ) -> TrainingData:
     """The calibration samples are trained on too. People give one folder for both, so held-out ones are removed."""
     model = prepared.model
@@ -40,29 +45,36 @@ def open_training_data(
     judges = [prepared.splits.test, prepared.splits.validation]
     if isinstance(prepared.val, IndexedData):
         judges.append(prepared.val)
-    parts, held_out = [], None
+    calibration = prepared.splits.calibration
+    parts, held_out, held_out_unlabelled = [], None, None
     if options.train is not None:
         parts.append(opened(options.train, "strict" if is_classifier else "ignored"))
-        held_out = _hold_out(parts[0], prepared, barred=[*judges, prepared.splits.calibration])
-    if held_out is not None:
-        judges.append(held_out)
+        held_out = _hold_out(parts[0], _train_split_size(parts[0], prepared), [*judges, calibration], prepared)
     if options.unlabelled is not None:
-        parts.append(opened(options.unlabelled, "ignored"))
+        unlabelled = opened(options.unlabelled, "ignored")
+        size = min(len(unlabelled) // HELD_OUT_DIVISOR, _MAX_HELD_OUT_UNLABELLED) if is_saturated else 0
+        held_out_unlabelled = _hold_out(unlabelled, size, [*judges, calibration, *parts], prepared)
+        parts.append(unlabelled)
 
-    first, *others = without_copies([*parts, prepared.splits.calibration], judges)
+    judges += filter(None, [held_out, held_out_unlabelled])
+    first, *others = without_copies([*parts, calibration], judges)
     if len(first) < 2:
         raise InputError(f"{first.source} has nothing to train on but the validation and test samples")
-    return TrainingData(Mixture.of(first, others), held_out)
+    return TrainingData(Mixture.of(first, others), held_out, held_out_unlabelled)
 
 
-def _hold_out(train: IndexedData, prepared: Prepared, barred: list[IndexedData]) -> IndexedData | None:
-    """Return a validation split of `train`, unless that of `--calib` stands for it or a metric judges."""
+def _train_split_size(train: IndexedData, prepared: Prepared) -> int:
+    """It is 0 where the validation split of `--calib` stands for `train`, or a metric judges."""
     validation = prepared.splits.validation
     if prepared.metric or _has_every_class(validation, train):
-        return None
+        return 0
     wanted = min(len(train) // HELD_OUT_DIVISOR, prepared.recipe.held_back or len(train))
-    size = wanted - len({*validation.fingerprints()} & {*train.fingerprints()})
-    (unused,) = without_copies([train], barred)
+    return wanted - len({*validation.fingerprints()} & {*train.fingerprints()})
+
+
+def _hold_out(data: IndexedData, size: int, barred: list[IndexedData], prepared: Prepared) -> IndexedData | None:
+    """Draw `size` samples that are in none of `barred`, unless they are too few to judge by or would leave none."""
+    (unused,) = without_copies([data], barred)
     if not MIN_DISTINCT_SAMPLES <= size < len(unused):
         return None
     _, held_out = next(splits(unused, "holdout", rounds=1, share=size / len(unused), seed=prepared.recipe.seed))

@@ -30,7 +30,7 @@ SHRINKING = DocTable(
     text_columns=3,
 )
 GOALS = {"size": "A quarter of the size", "latency": "Half the latency"}
-FIRST_SEED = 3
+FIRST_SEED = 6
 """`optimize` was developed on the models of the earlier ones."""
 
 

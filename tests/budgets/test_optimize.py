@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 import edgekit
 from edgekit.cli import create_app
 from edgekit.data import Preprocessing, open_data
-from edgekit.optimization import evaluator
+from edgekit.optimization import accuracy, evaluator
 from edgekit.optimization.budget import Budget
 from edgekit.optimization.inputs import SearchInputs
 from edgekit.optimization.restructuring import Restructurer
@@ -214,6 +214,26 @@ def test_the_report_says_when_the_samples_are_too_easy_to_show_a_drop(tmp_path, 
     samples = (torch.eye(4).repeat(10, 1) + 0.05 * torch.randn(40, 4)).numpy()
     report = edgekit.optimize(linear, samples, tmp_path, max_size="1MB", max_drop=5)
     assert any("is sure of nearly all" in note for note in report.notes) == is_noted
+
+
+@pytest.mark.parametrize(("gain", "held_out"), [(0.3, 0), (30, 40)])
+def test_new_samples_rank_the_candidates_where_the_own_ones_are_too_easy(tmp_path, monkeypatch, gain, held_out):
+    seen, measure = spy_on_inputs(monkeypatch), accuracy.measure_on_split
+
+    def ruined_on_the_unlabelled(inputs, setting, path, split):
+        ruin = {"error": 8, "drop": 90, "faults": ["collapsed"]} if split.only_ranks else {}
+        return measure(inputs, setting, path, split).model_copy(update=ruin)
+
+    monkeypatch.setattr(accuracy, "measure_on_split", ruined_on_the_unlabelled)
+    torch.manual_seed(0)
+    linear = nn.Linear(4, 4, bias=False)
+    nn.init.eye_(linear.weight).data *= gain
+    own, others = (torch.eye(4).repeat(10, 1) + 0.05 * torch.randn(40, 4)).numpy(), torch.rand(200, 4).numpy()
+    report = edgekit.optimize(linear, own, tmp_path, max_size="1MB", max_drop=5, train=own, unlabelled=others)
+
+    assert seen[0].training.mixture.distinct_samples == 24 + 200 - held_out
+    assert chosen(report).error == pytest.approx(4 if held_out else 0, abs=0.1)
+    assert report.ok and chosen(report).drop < 5 and not chosen(report).faults
 
 
 def test_a_smaller_input_is_judged_against_the_original_at_its_own_size(tmp_path, monkeypatch):
