@@ -15,7 +15,7 @@ _MAX_OTHERS_PER_OWN, _MAX_REPEATS = 2, 10
 class Mixture:
     samples: Samples
     sources: Sequence[IndexedData]
-    """Each once, with the task's own first. None is empty."""
+    """The data sets that have samples, each once, with the task's own first."""
 
     @classmethod
     def of(cls, own: IndexedData, others: Sequence[IndexedData]) -> Self:
