@@ -92,6 +92,16 @@ def test_learned_rounding_has_less_error_on_the_same_levels(model, format, tmp_p
     check_file(quantizer.lower(learned), format, UNSEEN[:2], tmp_path)
 
 
+def test_a_group_whose_inputs_never_vary_does_not_stop_the_learning():
+    torch.manual_seed(0)
+    layers = [nn.Conv2d(3, 64, 3), nn.ReLU(), nn.Conv2d(64, 128, 3, groups=2), nn.ReLU(), nn.Conv2d(128, 64, 1)]
+    model = nn.Sequential(*layers).eval()
+    model[0].bias.data[:32] = -1000
+    quantizer = prepare(model, CALIBRATION, storage="int3").quantizer("onnx")
+    plain, learned = simulated(quantizer), simulated(quantizer, reconstruction_samples=160)
+    assert unseen_db(learned, model) > unseen_db(plain, model)
+
+
 def test_the_memory_limit_only_lowers_the_number_of_samples(model, monkeypatch):
     drawn = []
 

@@ -38,6 +38,8 @@ _PATCHES_PER_TERM, _MIN_PATCHES = 64, 10_000
 """Heuristics: the regression needs more than a covariance for rounding does."""
 _EXTRA_RIDGE = 0.2
 """Patches of one photo, and of its copies, are much alike. On MobileNetV2, this was a little better than 0.04."""
+_LEAST_RIDGE = 1e-6
+"""Of the layer's mean variance. A group whose inputs are all dead has no variance for a ridge of its own."""
 _LEAST_GAIN, _MOST_GAIN = 0.8, 1.3
 """Heuristics: a larger correction would fit noise."""
 
@@ -210,7 +212,9 @@ def _fitted(graph: Graph, layer: Node, moments: _Moments, rules: FormatRules, st
     cross_covariance = moments.cross_covariance
     rows = weight.reshape(cross_covariance.shape)
     unexplained = torch.tensor(cross_covariance - rows @ moments.covariance)
-    correction = torch.linalg.solve(torch.tensor(moments.regularized_covariance()), unexplained.mT).mT.numpy()
+    regularized = torch.tensor(moments.regularized_covariance())
+    regularized.diagonal(dim1=1, dim2=2).clamp_(min=_LEAST_RIDGE * float(moments.variance.mean()))
+    correction = torch.linalg.solve(regularized, unexplained.mT).mT.numpy()
     weight, qparams = (rows + correction * (rows != 0)).reshape(weight.shape), None
     if storage:
         weight, qparams = quantize_layer(graph, layer, weight, moments, rules, storage)
