@@ -15,17 +15,14 @@ from edgekit.progress import track
 def fisher_loss(output: Any, generator: torch.Generator) -> Tensor:
     """Return a random loss whose squared gradient is, in expectation, the diagonal of the Fisher information.
 
-    It is a Gaussian projection of the outputs. For a classifier with probabilities p, its covariance is diag(p) − ppᵀ,
-    that of the cross-entropy's gradient for labels drawn from p, but it varies less: a confident model would seldom
-    draw another label than its own. For any other model it is white, which stands for a squared error.
+    It is a Gaussian projection of the outputs, which stands for their squared error. That goes for logits too. The
+    cross-entropy's would rest on the few samples that a model is unsure of, and its own training samples have none.
     """
     tensors = float_tensors(output)
     directions = [torch.randn(tensor.shape, generator=generator) for tensor in tensors]
     is_classifier = len(tensors) == 1 and tensors[0].ndim == 2 and tensors[0].shape[1] > 1
-    if is_classifier:
-        probabilities = tensors[0].detach().softmax(1)
-        scaled = probabilities.sqrt() * directions[0]
-        directions = [scaled - probabilities * scaled.sum(1, keepdim=True)]
+    if is_classifier:  # a shift of all logits changes no probability
+        directions[0] -= directions[0].mean(1, keepdim=True)
     return torch.stack(
         [(tensor * direction).sum() for tensor, direction in zip(tensors, directions, strict=True)]
     ).sum()

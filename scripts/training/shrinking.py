@@ -104,7 +104,7 @@ def main() -> None:
     parser = create_parser(__doc__, "shrinking")
     add_repeat_options(parser)
     parser.add_argument("--photos", type=Path, default=PHOTOS, help="a folder with calib/ and val/")
-    parser.add_argument("--time", default="9m", help="for each run of optimize")
+    parser.add_argument("--time", default="14m", help="for each run of optimize")
     parser.add_argument("--goals", nargs="+", choices=GOALS, default=[*GOALS])
     options = parser.parse_args()
     seeds = range(FIRST_SEED, FIRST_SEED + options.seeds)

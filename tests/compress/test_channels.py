@@ -118,6 +118,15 @@ def test_data_recovers_much_of_the_loss():
     assert (refitted(x[96:]) - model(x[96:])).norm() < 0.5 * (blind(x[96:]) - model(x[96:])).norm()
 
 
+def test_a_classifier_that_is_sure_of_every_sample_loses_the_same_channels():
+    model, x = CASES["inverted residual"](), torch.randn(64, *SHAPE)
+    unsure = prune_channels(model, 0.5, x).module
+    model[-1].bias.data[0] += 200
+    sure = prune_channels(model, 0.5, x).module
+    assert sure[0].conv.out_channels == 8
+    assert torch.equal(sure[0].conv.weight, unsure[0].conv.weight)
+
+
 def test_an_impossible_share_of_macs_is_refused():
     with pytest.raises(InputError, match="at most"):
         prune_channels(framed(16), macs=0.95, input_shape=SHAPE)
