@@ -15,8 +15,8 @@ from edgekit.progress import track
 def fisher_loss(output: Any, generator: torch.Generator) -> Tensor:
     """Return a random loss whose squared gradient is, in expectation, the diagonal of the Fisher information.
 
-    It is a Gaussian projection of the outputs, which stands for their squared error. That goes for logits too. The
-    cross-entropy's would rest on the few samples that a model is unsure of, and its own training samples have none.
+    It is a Gaussian projection of the outputs, which gives the Fisher information of their squared error. That of the
+    cross-entropy is near zero wherever a classifier is sure, as it is on its own training samples.
     """
     tensors = float_tensors(output)
     directions = [torch.randn(tensor.shape, generator=generator) for tensor in tensors]
